@@ -1,0 +1,29 @@
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py scripts/setup.sh asyncexec/postgres/decoder/_compiled.pyx
+# The PostgreSQL that set-up installed from conda-forge, if it had to.
+RUN := $$([ ! -d .postgres/bin ] || echo "env ASYNCEXEC_POSTGRES_BIN=$${ASYNCEXEC_POSTGRES_BIN:-.postgres/bin}")
+
+.PHONY: demo test lint bench
+
+demo: .venv/ready
+	@$(RUN) $(BIN)/python -m asyncexec demo
+
+test: .venv/ready-test
+	@$(RUN) $(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/ready-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/ready-bench
+	@$(RUN) $(BIN)/python -m bench $(ARGS)
+
+.venv/ready: $(BUILD_INPUTS)
+	scripts/setup.sh
+	@touch $@
+
+.venv/ready-%: $(BUILD_INPUTS)
+	scripts/setup.sh $*
+	@touch $@ .venv/ready

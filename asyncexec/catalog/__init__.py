@@ -1,0 +1,1 @@
+"""What the executor is told about its shards. Imports `postgres` and below."""

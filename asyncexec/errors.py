@@ -1,0 +1,122 @@
+"""Everything that asyncexec raises.
+
+Error
+├── ConfigurationError      a bad shard or option (also a ValueError)
+├── PlanError               a plan, statement or argument that makes no sense (also a ValueError)
+├── UnsupportedError        PostgreSQL's answer cannot be guaranteed, so none is given
+├── DataError               a value that cannot be computed or represented here
+├── ShardError              a shard refused a statement
+│   └── ShardUnavailable    a shard could not be reached, or the connection broke
+├── QueryTimeout            the time ran out (also a TimeoutError)
+├── ResourceError           a stated limit was passed, or the disk is full
+└── ClosedError             the executor or the stream is closed
+"""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_MAX_SHOWN_SQL_CHARS = 2000
+_MAX_LISTED_NAMES = 12
+
+
+class Error(Exception):
+    """The base of every error.
+
+    `sqlstate` is set when PostgreSQL raised the error or would have. `shard` and `sql` are set
+    when it came from a shard.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        sqlstate: str | None = None,
+        shard: str | None = None,
+        sql: str | None = None,
+        detail: str | None = None,
+        hint: str | None = None,
+        position: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.sqlstate = sqlstate
+        self.shard = shard
+        self.sql = sql
+        self.detail = detail
+        self.hint = hint
+        self.position = position  # in characters of `sql`, from 1
+
+    def __str__(self) -> str:
+        source = "" if self.shard is None else f'shard "{self.shard}": '
+        code = f" (SQLSTATE {self.sqlstate})" if self.sqlstate else ""
+        lines = [source + self.message + code]
+        if self.detail:
+            lines.append(f"DETAIL: {self.detail}")
+        if self.hint:
+            lines.append(f"HINT: {self.hint}")
+        if self.sql is not None:
+            lines.extend(_show_sql(self.sql, self.position))
+        return "\n".join(lines)
+
+
+class ConfigurationError(Error, ValueError):
+    """A shard or an option is not valid."""
+
+
+class PlanError(Error, ValueError):
+    """A plan, a statement or an argument makes no sense."""
+
+
+class UnsupportedError(Error):
+    """PostgreSQL's answer cannot be guaranteed, so none is given."""
+
+
+class DataError(Error):
+    """A value cannot be computed or represented here."""
+
+
+class ShardError(Error):
+    """A shard refused a statement."""
+
+
+class ShardUnavailable(ShardError):
+    """A shard could not be reached, or its connection broke."""
+
+
+class QueryTimeout(Error, TimeoutError):
+    """The query's time ran out."""
+
+
+class ResourceError(Error):
+    """A stated limit was passed, or temporary storage failed."""
+
+
+class ClosedError(Error):
+    """The executor or the stream is closed."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest known one, or else the choices."""
+    choices = list(known)
+    by_folded = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(str(name).lower(), by_folded, n=1):
+        return f'; did you mean "{by_folded[close[0]]}"?'
+    if not choices:
+        return ""
+    more = ", …" if len(choices) > _MAX_LISTED_NAMES else ""
+    return f"; the choices are {', '.join(choices[:_MAX_LISTED_NAMES])}{more}"
+
+
+def _show_sql(sql: str, position: int | None) -> list[str]:
+    offset = None if position is None else min(position - 1, len(sql))
+    start = 0
+    if offset is not None and len(sql) > _MAX_SHOWN_SQL_CHARS:
+        start = max(0, offset - _MAX_SHOWN_SQL_CHARS // 2)
+    end = start + _MAX_SHOWN_SQL_CHARS
+    label = "SQL: …" if start else "SQL: "
+    shown = label + sql[start:end] + ("…" if end < len(sql) else "")
+    lines = shown.split("\n")
+    if offset is not None:
+        before = (label + sql[start:offset]).split("\n")
+        lines.insert(len(before), " " * len(before[-1].expandtabs()) + "^")
+    return lines

@@ -1,0 +1,61 @@
+"""A plan as text, with what a run of it measured."""
+
+from collections.abc import Iterator
+
+from asyncexec.nodes.base import Operator
+from asyncexec.nodes.foreign_scan import ForeignScan
+from asyncexec.nodes.sites import Site
+from asyncexec.runtime.stats import NodeStats, QueryStats, ScanStats
+
+# For `str.translate`, where the tree cannot be drawn with lines.
+ASCII = str.maketrans("├└│─", "|`|-")
+
+
+def render(root: Site, measured: QueryStats | None) -> str:
+    lines = list(_lines(root, "", "", measured is not None))
+    if measured is not None:
+        spilled = f", spooled {measured.spilled_bytes} bytes" if measured.spilled_bytes else ""
+        lines.append(f"Total: {_milliseconds(measured.elapsed_seconds)}{spilled}")
+    return "\n".join(lines)
+
+
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    spaced = (" " if character.isspace() else character for character in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in spaced)
+
+
+def _lines(site: Site, first_indent: str, indent: str, analyzed: bool) -> Iterator[str]:
+    node = site.node
+    details = node.details() if isinstance(node, Operator) else ""
+    title = printable(f"{site.stats.name} {details}".strip())
+    yield first_indent + title + (f"  ({_node_figures(site.stats)})" if analyzed else "")
+    if isinstance(node, ForeignScan):
+        yield f"{indent}  SQL: {printable(node.sql.strip())}"
+        if site.stats.scan is not None:
+            yield f"{indent}  {_scan_figures(site.stats.scan)}"
+    for child in site.children:
+        branch, trunk = ("└─ ", "   ") if child is site.children[-1] else ("├─ ", "│  ")
+        yield from _lines(child, indent + branch, indent + trunk, analyzed)
+
+
+def _node_figures(stats: NodeStats) -> str:
+    if not stats.loops:
+        return "never run"
+    figures = f"rows={stats.rows} batches={stats.batches} loops={stats.loops}"
+    if stats.first_batch_at is None or stats.last_batch_at is None:
+        return figures
+    first, last = _milliseconds(stats.first_batch_at), _milliseconds(stats.last_batch_at)
+    return f"{figures} first={first} last={last}"
+
+
+def _scan_figures(scan: ScanStats) -> str:
+    return (
+        f"bytes={scan.bytes_received} round trips={scan.round_trips} "
+        f"connection wait={_milliseconds(scan.connection_wait_seconds)} "
+        f"server wait={_milliseconds(scan.server_wait_seconds)}"
+    )
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms"

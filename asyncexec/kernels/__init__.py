@@ -1,0 +1,6 @@
+"""Comparing, grouping, joining and arithmetic on Arrow arrays, with PostgreSQL's meaning.
+
+Arrow's own kernels wrap integers around, split 0.0 from -0.0 and compare all text as bytes. Each
+function here gives PostgreSQL's result or raises. None awaits, so any can run in a thread.
+Imports `sql` and `values`.
+"""

@@ -1,0 +1,111 @@
+"""Numbers the distinct keys among some rows, and finds those numbers for other rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.values import buffers
+from asyncexec.values.batch import Indices
+
+# Integers this close together are looked up in a table instead of being hashed.
+_MAX_SLOTS_PER_KEY = 8
+_MIN_SLOTS = 1 << 16
+
+
+class Groups(NamedTuple):
+    """Each row's group, from 0 to `size` - 1."""
+
+    ids: Indices
+    size: int
+
+    @classmethod
+    def single(cls, num_rows: int) -> "Groups":
+        return cls(np.broadcast_to(np.intp(0), num_rows), 1)
+
+    def first_rows(self) -> Indices:
+        first = np.full(self.size, len(self.ids))
+        np.minimum.at(first, self.ids, np.arange(len(self.ids)))
+        return first
+
+    def add(self, totals: npt.NDArray[Any], values: npt.NDArray[Any]) -> None:
+        """Add each row's value to its group's total."""
+        if self.size == 1 and values.dtype.kind == "i":
+            totals += values.sum(dtype=totals.dtype)
+        else:
+            np.add.at(totals, self.ids, values.astype(totals.dtype, copy=False))
+
+    def counts(self, values: pa.Array | None = None) -> Indices:
+        """How many rows each group has, or how many `values` that are not NULL."""
+        nulls = 0 if values is None else values.null_count
+        if self.size == 1:
+            return np.array([len(self.ids) - nulls])
+        ids = self.ids[buffers.valid(values)] if nulls else self.ids
+        return np.bincount(ids, minlength=self.size)
+
+    def null_where_empty(self, results: pa.Array, values: pa.Array) -> pa.Array:
+        if len(values) and not values.null_count:
+            return results
+        return pc.if_else(self.counts(values) > 0, results, pa.scalar(None, results.type))
+
+
+class _Dictionary:
+    def __init__(self, key: pa.Array) -> None:
+        encoded = pc.dictionary_encode(key, null_encoding="encode")
+        self.values = encoded.dictionary
+        self.ids: Indices = encoded.indices.to_numpy().astype(np.intp)
+        self._slots: tuple[int, Indices] | None = None
+
+    def prepare_to_find(self) -> None:
+        values = self.values
+        if not pa.types.is_integer(values.type) or values.null_count == len(values):
+            return
+        least, most = (end.as_py() for end in pc.min_max(values).values())
+        if most - least < max(_MIN_SLOTS, _MAX_SLOTS_PER_KEY * len(values)):
+            slots = np.full(most - least + 2, -1)  # the last is for everything out of range
+            slots[values.drop_null().to_numpy().astype(np.int64) - least] = np.flatnonzero(
+                buffers.valid(values)
+            )
+            self._slots = least, slots
+
+    def find(self, key: pa.Array) -> Indices:
+        """-1 for NULL and for what is not here."""
+        if self._slots is None:
+            ids = pc.index_in(key, self.values, skip_nulls=True)
+            return np.asarray(ids.fill_null(-1), np.intp)
+        least, slots = self._slots
+        distances = (buffers.numbers(key.cast(pa.int64()), np.int64) - least).view(np.uint64)
+        found: Indices = slots[np.minimum(distances, len(slots) - 1).view(np.int64)]
+        if key.null_count:
+            found[~buffers.valid(key)] = -1
+        return found
+
+
+class KeyIndex:
+    """Groups rows by their keys, with NULLs together, in the order that they first appear."""
+
+    def __init__(self, keys: Sequence[pa.Array]) -> None:
+        self._columns = [_Dictionary(key) for key in keys]
+        # Columns are folded in one at a time, so the numbers never outgrow 64 bits.
+        self._pairs: list[_Dictionary] = []
+        last = self._columns[0]
+        for column in self._columns[1:]:
+            last = _Dictionary(pa.array(last.ids * len(column.values) + column.ids))
+            self._pairs.append(last)
+        self.groups = Groups(last.ids, len(last.values))
+
+    def prepare_to_find(self) -> None:
+        for dictionary in (*self._columns, *self._pairs):
+            dictionary.prepare_to_find()
+
+    def find(self, keys: Sequence[pa.Array]) -> Indices:
+        """Each row's group; -1 if it has none or a key is NULL, as a join needs."""
+        ids = self._columns[0].find(keys[0])
+        for key, column, pairs in zip(keys[1:], self._columns[1:], self._pairs, strict=True):
+            more = column.find(key)
+            missing = (ids < 0) | (more < 0)
+            ids = pairs.find(pa.array(np.where(missing, -1, ids * len(column.values) + more)))
+        return ids

@@ -1,0 +1,114 @@
+"""Comparison, arithmetic and text operators on two vectors of one length."""
+
+import re
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.errors import DataError, PlanError, UnsupportedError
+from asyncexec.kernels import casts, numeric
+from asyncexec.kernels.keys import equality_key, order_key
+from asyncexec.values import buffers, types
+from asyncexec.values.batch import Vector
+from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, STRINGS, Kind
+
+COMPARISONS = {
+    "=": pc.equal,
+    "<>": pc.not_equal,
+    "<": pc.less,
+    "<=": pc.less_equal,
+    ">": pc.greater,
+    ">=": pc.greater_equal,
+}
+_INTEGER_ARITHMETIC = {
+    "+": pc.add_checked,
+    "-": pc.subtract_checked,
+    "*": pc.multiply_checked,
+    "/": pc.divide_checked,
+    "%": pc.remainder,
+}
+_FLOAT_ARITHMETIC = {"+": pc.add, "-": pc.subtract, "*": pc.multiply, "/": pc.divide}
+
+
+def compare(operator: str, left: Vector, right: Vector) -> Vector:
+    subject = f"an operand of {operator}"
+    common = casts.common_type([left.type, right.type], f"the operator {operator}")
+    if common.kind is Kind.NUMERIC:
+        a, b = numeric.as_fixed(left), numeric.as_fixed(right)
+        if a is not None and b is not None and numeric.fit_together(a, b):
+            return Vector(types.BOOL, COMPARISONS[operator](a, b))
+    key = equality_key if operator in ("=", "<>") else order_key
+    a, b = (key(casts.cast(side, common), subject) for side in (left, right))
+    return Vector(types.BOOL, COMPARISONS[operator](a, b))
+
+
+def calculate(operator: str, left: Vector, right: Vector) -> Vector:
+    if left.type.kind not in casts.NUMBERS or right.type.kind not in casts.NUMBERS:
+        raise UnsupportedError(
+            f"{left.type} {operator} {right.type} cannot be computed here",
+            hint="Compute it in a ForeignScan's SQL.",
+        )
+    common = casts.common_type([left.type, right.type], f"the operator {operator}")
+    if common.kind in NUMERICS:
+        return numeric.calculate(operator, left, right)
+    a, b = casts.cast(left, common).array, casts.cast(right, common).array
+    if common.kind in FLOATS:
+        return Vector(common, _calculate_floats(operator, a, b))
+    if operator in "/%" and (buffers.is_true(pc.equal(b, 0)) & buffers.valid(a)).any():
+        raise numeric.division_by_zero()
+    try:
+        return Vector(common, _INTEGER_ARITHMETIC[operator](a, b))
+    except pa.ArrowInvalid:
+        raise casts.out_of_range(common) from None
+
+
+def _calculate_floats(operator: str, a: pa.Array, b: pa.Array) -> pa.Array:
+    if operator not in _FLOAT_ARITHMETIC:
+        raise PlanError(f"operator does not exist: {operator} on floats", sqlstate="42883")
+    finite = buffers.is_true(pc.and_(pc.is_finite(a), pc.is_finite(b)))
+    zero_a, zero_b = buffers.is_true(pc.equal(a, 0)), buffers.is_true(pc.equal(b, 0))
+    if operator == "/" and (zero_b & buffers.is_true(pc.invert(pc.is_nan(a)))).any():
+        raise numeric.division_by_zero()
+    results = _FLOAT_ARITHMETIC[operator](a, b)
+    casts.check_floats(results, finite, operator in "*/" and finite & ~zero_a & ~zero_b)
+    return results
+
+
+def negate(vector: Vector) -> Vector:
+    if vector.type.kind in FLOATS:
+        return Vector(vector.type, pc.negate(vector.array))
+    zeros = Vector(types.INT2, pa.repeat(pa.scalar(0, pa.int16()), len(vector.array)))
+    return calculate("-", zeros, vector)
+
+
+def concatenate(left: Vector, right: Vector) -> Vector:
+    kinds = {left.type.kind, right.type.kind}
+    if not kinds & {*STRINGS} or not kinds <= {*STRINGS, *INTEGERS, *NUMERICS}:
+        raise UnsupportedError(f"{left.type} || {right.type} cannot be computed here")
+    collation = types.unify_collations(left.type.collation, right.type.collation)
+    a, b = casts.cast(left, types.TEXT).array, casts.cast(right, types.TEXT).array
+    return Vector(replace(types.TEXT, collation=collation), pc.binary_join_element_wise(a, b, ""))
+
+
+def like(values: Vector, patterns: Vector) -> Vector:
+    if values.type.kind not in STRINGS or patterns.type.kind not in STRINGS:
+        raise PlanError(
+            f"operator does not exist: {values.type} LIKE {patterns.type}", sqlstate="42883"
+        )
+    equality_key(values, "an operand of LIKE")  # refuses a collation that does not match by bytes
+    texts = casts.cast(patterns, types.TEXT).array
+    results = pa.nulls(len(texts), pa.bool_())
+    for pattern in texts.unique().drop_null().to_pylist():
+        matches = pc.match_substring_regex(values.array, _like_as_regex(pattern))
+        results = pc.if_else(pc.equal(texts, pattern), matches, results)
+    return Vector(types.BOOL, results)
+
+
+def _like_as_regex(pattern: str) -> str:
+    parts = []
+    for token in re.findall(r"\\.?|.", pattern, re.DOTALL):
+        if token == "\\":
+            raise DataError("LIKE pattern must not end with escape character", sqlstate="22025")
+        parts.append({"%": ".*", "_": "."}.get(token) or f"\\x{{{ord(token[-1]):x}}}")
+    return f"(?s)\\A{''.join(parts)}\\z"

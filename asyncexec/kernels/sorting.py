@@ -1,0 +1,76 @@
+"""ORDER BY."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.errors import PlanError
+from asyncexec.kernels.keys import order_key
+from asyncexec.values.batch import Batch, Indices
+
+_ORDER_ITEM = re.compile(
+    r'\s*(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>.+?))'
+    r"(?:\s+(?P<direction>ASC|DESC))?(?:\s+NULLS\s+(?P<nulls>FIRST|LAST))?\s*",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class SortKey:
+    column: str
+    descending: bool = False
+    nulls_first: bool = False
+
+    def __str__(self) -> str:
+        nulls = f" NULLS {'FIRST' if self.nulls_first else 'LAST'}"
+        direction = " DESC" if self.descending else ""
+        return self.column + direction + (nulls if self.nulls_first != self.descending else "")
+
+
+def parse_order(order_by: Sequence[str]) -> tuple[SortKey, ...]:
+    """Items such as `a DESC NULLS LAST`. As in PostgreSQL, NULL is by default the greatest."""
+    if not order_by:
+        raise PlanError("order_by needs at least one column")
+    keys = []
+    for item in order_by:
+        match = _ORDER_ITEM.fullmatch(item)
+        if match is None:
+            raise PlanError(f'an item of order_by looks like "a DESC NULLS LAST", not {item!r}')
+        descending = (match["direction"] or "").upper() == "DESC"
+        nulls_first = match["nulls"].upper() == "FIRST" if match["nulls"] else descending
+        column = match["bare"] or match["quoted"].replace('""', '"')
+        keys.append(SortKey(column, descending, nulls_first))
+    return tuple(keys)
+
+
+def sort_order(batch: Batch, keys: Sequence[SortKey], *, in_runs: bool = False) -> Indices:
+    """The rows' positions in sorted order. Ties keep their order. `in_runs` is only a hint."""
+    arrays = [order_key(batch.named(key.column), f'column "{key.column}"') for key in keys]
+    if in_runs and len(keys) == 1 and (numbers := _plain_integers(arrays[0])) is not None:
+        # NumPy merges runs that are already sorted; Arrow would sort them afresh.
+        return np.argsort(~numbers if keys[0].descending else numbers, kind="stable")
+    names = [str(number) for number in range(len(keys))]
+    directions = [
+        (
+            name,
+            "descending" if key.descending else "ascending",
+            "at_start" if key.nulls_first else "at_end",
+        )
+        for name, key in zip(names, keys, strict=True)
+    ]
+    order = pc.sort_indices(pa.record_batch(arrays, names), sort_keys=directions)
+    positions: Indices = order.to_numpy().view(np.int64)
+    return positions
+
+
+def _plain_integers(key: pa.Array) -> Indices | None:
+    if key.null_count or not (
+        pa.types.is_signed_integer(key.type) or pa.types.is_temporal(key.type)
+    ):
+        return None
+    numbers: Indices = key.view(pa.type_for_alias(f"int{key.type.bit_width}")).to_numpy()
+    return numbers

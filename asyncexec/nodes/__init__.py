@@ -1,0 +1,37 @@
+"""Plan nodes: each is plain data and an async generator of Arrow batches.
+
+`base` states the contract, `scope` is what a node is given, and `query` runs a whole plan.
+Imports `kernels`, `catalog`, `postgres` and below.
+"""
+
+from asyncexec.nodes.aggregate import Aggregate
+from asyncexec.nodes.append import Append
+from asyncexec.nodes.arguments import Outer
+from asyncexec.nodes.base import Node
+from asyncexec.nodes.filter import Filter
+from asyncexec.nodes.foreign_scan import ForeignScan
+from asyncexec.nodes.hash_join import HashJoin
+from asyncexec.nodes.limit import Limit
+from asyncexec.nodes.local_scan import LocalScan
+from asyncexec.nodes.merge_append import MergeAppend
+from asyncexec.nodes.nested_loop import NestedLoop
+from asyncexec.nodes.project import Project
+from asyncexec.nodes.scope import Scope
+from asyncexec.nodes.sort import Sort
+
+__all__ = [
+    "Aggregate",
+    "Append",
+    "Filter",
+    "ForeignScan",
+    "HashJoin",
+    "Limit",
+    "LocalScan",
+    "MergeAppend",
+    "NestedLoop",
+    "Node",
+    "Outer",
+    "Project",
+    "Scope",
+    "Sort",
+]

@@ -1,0 +1,117 @@
+"""The contract of a plan node."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from asyncexec.errors import PlanError
+from asyncexec.values.batch import Batch
+from asyncexec.values.export import exported
+
+if TYPE_CHECKING:
+    from asyncexec.nodes.scope import Scope
+
+T = TypeVar("T")
+
+
+class Node:
+    """A step of a plan. Subclass it and write `batches` as an async generator.
+
+    - Read a child with `async with scope.open(child) as batches`, and keep children in attributes.
+    - Keep the state of a run in the generator: a node may run many times, even at once.
+    - The generator may be closed at any `yield` and cancelled at any `await`.
+    - Ask the scope for tasks. Never yield inside a TaskGroup or an `asyncio.timeout`.
+    - Yield batches with one schema. With no rows, yield an empty one so that it is known.
+    """
+
+    def batches(self, scope: Scope) -> AsyncIterator[pa.RecordBatch]:
+        raise PlanError(f"{type(self).__name__} must define `async def batches(self, scope)`")
+
+
+class Input(NamedTuple):
+    """A child, and how its parent runs it."""
+
+    node: Node
+    late: bool = False  # it starts only after other work
+    repeated: bool = False
+    optional: bool = False  # the parent may finish without its last rows, or its error
+    compared: bool = False  # the parent compares its values
+
+
+class Operator(Node):
+    """A built-in node, which passes PostgreSQL's values on without loss."""
+
+    def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        """As `Node.batches`. A later batch may have more exact column types than an earlier one."""
+        raise NotImplementedError
+
+    async def batches(self, scope: Scope) -> AsyncIterator[pa.RecordBatch]:
+        async with (
+            aclosing(self.exact_batches(scope)) as exact,
+            aclosing(exported(exact)) as batches,
+        ):
+            async for batch in batches:
+                yield batch
+
+    def inputs(self) -> Sequence[Input]:
+        return ()
+
+    def column_names(self) -> Sequence[str] | None:
+        """None if they are not known before it runs."""
+        inputs = self.inputs()
+        return column_names(inputs[0].node) if inputs else None
+
+    def details(self) -> str:
+        """What EXPLAIN shows after the node's name."""
+        return ""
+
+    @property
+    def waits(self) -> bool:
+        """Whether the node itself waits for something outside the process."""
+        return False
+
+    def _set(self, **fields: object) -> None:
+        """For `__post_init__`, which copies the caller's lists so that the plan cannot change."""
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+
+def is_built_in(node: Node) -> bool:
+    return type(node).batches is Operator.batches
+
+
+def column_names(node: Node) -> Sequence[str] | None:
+    return node.column_names() if isinstance(node, Operator) and is_built_in(node) else None
+
+
+def inputs_of(node: Node) -> Sequence[Input]:
+    if isinstance(node, Operator) and is_built_in(node):
+        return node.inputs()
+    # Nothing is known of how a user's node runs its children, so allow for everything.
+    slots = (name for cls in type(node).__mro__ for name in getattr(cls, "__slots__", ()))
+    values = [*getattr(node, "__dict__", {}).values(), *(getattr(node, n, None) for n in slots)]
+    found: list[Any] = []
+    for value in values:
+        members = list(value.values()) if isinstance(value, Mapping) else value
+        found += members if isinstance(members, list | tuple) else [value]
+    return [
+        Input(child, late=True, repeated=True, optional=True)
+        for child in found
+        if isinstance(child, Node)
+    ]
+
+
+def check(value: T, expected: type, what: str) -> T:
+    if not isinstance(value, expected) or (expected is int and isinstance(value, bool)):
+        raise PlanError(f"{what} must be of type {expected.__name__}, not {type(value).__name__}")
+    return value
+
+
+def check_each(values: Iterable[T], expected: type, what: str) -> tuple[T, ...]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise PlanError(f"{what} must be a list, not {type(values).__name__}")
+    return tuple(check(value, expected, f"each of {what}") for value in values)

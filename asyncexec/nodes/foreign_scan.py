@@ -1,0 +1,136 @@
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+
+from asyncexec.catalog.shards import find_shard
+from asyncexec.errors import PlanError, ShardError
+from asyncexec.nodes.arguments import for_server
+from asyncexec.nodes.base import Operator, check, check_each
+from asyncexec.nodes.scope import Scope
+from asyncexec.postgres.messages import MAX_PARAMETERS
+from asyncexec.postgres.scan import Request, Scan
+from asyncexec.runtime.spool import Spool
+from asyncexec.runtime.stats import ScanStats
+from asyncexec.sql.outline import outline
+from asyncexec.sql.parse import check_text
+from asyncexec.values.batch import Batch
+
+MAX_SQL_CHARS = 16 << 20
+
+
+@dataclass(frozen=True)
+class ForeignScan(Operator):
+    """The rows of one statement on one shard, in the order that the shard sends them.
+
+    Holds about two batches, unless another scan needs its connection: then it spools the rest.
+    An early close cancels a read on the server, and lets a write finish.
+    """
+
+    shard: str
+    sql: str
+    args: Sequence[object] = ()
+
+    def __post_init__(self) -> None:
+        check(self.shard, str, "ForeignScan's shard")
+        self._set(args=check_each(self.args, object, "ForeignScan's args"))
+        if len(check_text(self.sql)) > MAX_SQL_CHARS or len(self.args) > MAX_PARAMETERS:
+            raise PlanError(
+                f"a statement can have at most {MAX_SQL_CHARS} characters "
+                f"and {MAX_PARAMETERS} parameters",
+                sqlstate="54000",
+            )
+        shape = outline(self.sql)
+        if not shape.command:
+            raise PlanError("ForeignScan's SQL is empty", sqlstate="42601")
+        if shape.controls_session:
+            raise PlanError(
+                f"a ForeignScan cannot run {shape.command}: the executor manages the session",
+                sqlstate="0A000",
+                sql=self.sql,
+            )
+
+    @property
+    def waits(self) -> bool:
+        return True
+
+    @property
+    def may_write(self) -> bool:
+        return outline(self.sql).may_write
+
+    def column_names(self) -> Sequence[str] | None:
+        return outline(self.sql).column_names
+
+    def details(self) -> str:
+        return f"on {self.shard}"
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        query = scope.query
+        writes = query.leases.writable and self.may_write
+        spool = Spool(query.space)
+        producer = self._start(scope, spool, writes)
+        if writes:
+            query.writes.append(producer)
+        try:
+            if query.partial and not await self._shard_answers(scope):
+                return
+            async for batch in spool:
+                yield batch
+        finally:
+            spool.discard()
+            if not writes:
+                await scope.stop([producer])
+
+    def _start(self, scope: Scope, spool: Spool, writes: bool) -> asyncio.Task[None]:
+        query, stats = scope.query, scope.site.stats
+        options = query.environment.options
+        shard = find_shard(query.environment.shards, self.shard)
+        request = Request(
+            shard=shard.name,
+            sql=self.sql,
+            args=for_server(self.args, scope),
+            settings=shard.settings,
+            fetch_size=options.fetch_size,
+            prefetch=options.prefetch,
+            compared=scope.site.role.compared,
+            writes=writes,
+            describe_only=scope.describe_only and not writes,
+            drains=query.partial,
+        )
+        stats.scan = stats.scan or ScanStats(shard.name, self.sql)
+        lease = query.leases.claim(shard.pool, shard.name)
+        query.strike_off_below(scope.site)
+        query.running_scans[shard.name] += 1
+        scan = Scan(request, query.leases, lease, spool, stats.scan)
+
+        def finished(producer: asyncio.Task[None]) -> None:
+            lease.drop()
+            error = query.outcome(producer)
+            spool.end(error)
+            query.running_scans[shard.name] -= 1
+            if writes:
+                query.affected_rows = (query.affected_rows or 0) + scan.affected_rows
+            if query.partial:
+                query.changed.notify()
+            if error is None or producer.cancelled():
+                return
+            # A shard is wholly in or wholly out, so one that has given rows cannot be left out.
+            excusable = query.partial and not writes and shard.name not in query.answered_shards
+            if excusable and isinstance(error, ShardError):
+                query.failures.setdefault(shard.name, error)
+            else:
+                scope.report(error)
+
+        producer = scope.spawn(scan.run())
+        producer.add_done_callback(finished)
+        return producer
+
+    async def _shard_answers(self, scope: Scope) -> bool:
+        query = scope.query
+        while query.running_scans[self.shard]:
+            await query.changed.wait()
+        if self.shard in query.failures:
+            return False
+        query.answered_shards.add(self.shard)
+        return True

@@ -1,0 +1,182 @@
+"""One run of a plan, from its first task to the return of its last connection."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from asyncexec.catalog.options import Options
+from asyncexec.catalog.shards import Shard, find_shard
+from asyncexec.errors import ClosedError, Error, QueryTimeout
+from asyncexec.nodes.base import Node
+from asyncexec.nodes.foreign_scan import ForeignScan
+from asyncexec.nodes.scope import Reader, Scope
+from asyncexec.nodes.sites import Site
+from asyncexec.postgres.leases import Leases, Need
+from asyncexec.postgres.pool import Pool
+from asyncexec.runtime.spool import Spool, SpoolSpace
+from asyncexec.runtime.stats import QueryStats
+from asyncexec.runtime.tasks import Signal, Tasks
+from asyncexec.values.types import Columns
+
+# How long an error that is sure to end the query waits behind the rows that came before it.
+_ERROR_DELAY_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What an executor lends to its queries."""
+
+    shards: Mapping[str, Shard]
+    options: Options
+    tasks: Tasks
+
+
+class Query:
+    """The plan runs in tasks of the query's own, and its reader only takes batches from `output`.
+
+    So stopping the query never cancels the reader's task, and any task can stop it.
+    """
+
+    def __init__(
+        self, plan: Node, environment: Environment, *, timeout: float | None, partial: bool
+    ) -> None:
+        self.environment = environment
+        self.partial = partial
+        self.started_at = self.last_turn_at = perf_counter()
+        self.root = Site.of(plan)
+        self.stats = QueryStats(self.root.stats)
+        self.columns: Columns | None = None
+        self.error: BaseException | None = None
+        self.failures: dict[str, Error] = {}
+        self.affected_rows: int | None = None
+        self.running_scans: Counter[str] = Counter()  # by shard
+        self.answered_shards: set[str] = set()
+        self.writes: list[asyncio.Task[None]] = []
+        self.changed = Signal()
+        self.tasks = Tasks()
+        self.space = SpoolSpace()
+        self.output = Spool(self.space, self.changed.notify)
+        self.open_ended = not all(site.built_in for site in self.root.walk())
+        self.leases = Leases(
+            self._survey(),
+            open_ended=self.open_ended,
+            writable=environment.options.writable,
+            all_pools=lambda: dict.fromkeys(shard.pool for shard in environment.shards.values()),
+            query_tasks=self.tasks,
+            executor_tasks=environment.tasks,
+            on_contention=self.changed.notify,
+        )
+        self.stopped = False
+        self._closed = False
+        self._timers: list[asyncio.TimerHandle] = []
+        if timeout is not None:
+            self._call_later(timeout, self._time_out, timeout)
+        self.tasks.spawn(self._drive(), "plan").add_done_callback(self._driven)
+        self.supervisor = environment.tasks.spawn(self._supervise(), "query")
+
+    def abort(self, error: Error) -> None:
+        """Stop at once. Whoever reads on gets `error`, never a short result."""
+        self._stop(error)
+        self._closed = True
+        self.output.discard(self.error or error)
+
+    async def close(self) -> None:
+        """Return when nothing of the query is left. If cancelled, the clean-up goes on."""
+        self.abort(ClosedError("the stream is closed"))
+        if not self.supervisor.done():
+            await asyncio.wait([self.supervisor])
+
+    def fail_soon(self, error: BaseException) -> None:
+        if not self.stopped:
+            self._call_later(_ERROR_DELAY_SECONDS, self._stop, error)
+
+    def outcome(self, task: asyncio.Task[Any]) -> BaseException | None:
+        """A cancelled producer must not pass for one that finished."""
+        return (
+            ClosedError("a task of the query was cancelled")
+            if task.cancelled()
+            else task.exception()
+        )
+
+    def strike_off_below(self, site: Site) -> None:
+        """Give up the leases that were being kept for scans that will now never start."""
+        for below in site.walk():
+            if below.expected and isinstance(below.node, ForeignScan):
+                below.expected = False
+                self.leases.strike_off(self.environment.shards[below.node.shard].pool)
+
+    def _survey(self) -> dict[Pool, Need]:
+        options = self.environment.options
+        needs: dict[Pool, Need] = {}
+        for site in self.root.walk():
+            if isinstance(scan := site.node, ForeignScan):
+                pool = find_shard(self.environment.shards, scan.shard).pool
+                need = needs.setdefault(pool, Need(scan.shard))
+                need.scans += 1
+                need.late |= site.role.late
+                need.repeated |= site.role.repeated
+                need.commits_last |= options.writable and (
+                    scan.may_write or options.fetch_size is not None
+                )
+                site.expected = True
+        return needs
+
+    async def _drive(self) -> None:
+        self.leases.enclose()
+        output = self.output
+        async with Reader(Scope(self, self.root)) as batches:
+            async for batch in batches:
+                # While another query waits for a connection held here, do not wait for the reader:
+                # it may be the very task that is running that query.
+                while output.backlogged or (output.full and not self.leases.contended):
+                    await self.changed.wait()
+                self.columns = batch.columns
+                output.put(batch)
+                self.changed.notify()
+        for write in self.writes:
+            await write
+        await self.tasks.close()
+        if self.failures and not self.answered_shards:
+            raise next(iter(self.failures.values()))
+        await self.leases.commit()
+
+    def _driven(self, driver: asyncio.Task[None]) -> None:
+        self._stop(self.outcome(driver))
+
+    async def _supervise(self) -> None:
+        try:
+            while not self.stopped:
+                await self.changed.wait()
+        finally:
+            await self.tasks.close()
+            await self.leases.close()
+            self.stats.elapsed_seconds = perf_counter() - self.started_at
+            self.stats.spilled_bytes = self.space.spilled_bytes
+            self.output.end(self.error)
+        try:
+            while self.space.spilled_bytes and not self._closed:
+                await self.changed.wait()  # unread rows may still be in the file
+        finally:
+            await self.space.close()
+
+    def _stop(self, error: BaseException | None) -> None:
+        if not self.stopped:
+            self.stopped, self.error = True, error
+            for timer in self._timers:
+                timer.cancel()
+            self.changed.notify()
+
+    def _time_out(self, timeout: float) -> None:
+        awaited = sorted(+self.running_scans)
+        waiting = f", waiting for {', '.join(awaited)}" if awaited else ""
+        self.abort(
+            QueryTimeout(f"the query timed out after {timeout:g} s{waiting}", sqlstate="57014")
+        )
+
+    def _call_later(self, delay: float, callback: Callable[[Any], None], argument: object) -> None:
+        self._timers.append(asyncio.get_running_loop().call_later(delay, callback, argument))

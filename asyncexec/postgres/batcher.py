@@ -1,0 +1,90 @@
+"""Cuts the rows of one statement into batches."""
+
+import asyncio
+from collections.abc import Callable
+
+from asyncexec.errors import DataError
+from asyncexec.postgres.connection import Statement
+from asyncexec.postgres.decoder import new_decoder
+from asyncexec.postgres.decoder.contract import CorruptData, ValueOutOfRange
+from asyncexec.postgres.messages import Field
+from asyncexec.runtime.spool import Spool
+from asyncexec.values.batch import Batch
+from asyncexec.values.types import Columns
+
+# How long rows wait for their batch to fill while the reader has nothing to do.
+_LINGER_SECONDS = 0.02
+
+
+class Batcher:
+    """The `RowSink` of a scan. `columns` is called once the server has described the rows."""
+
+    def __init__(
+        self,
+        statement: Statement,
+        spool: Spool,
+        columns: Callable[[], Columns],
+        must_vacate: Callable[[], bool],
+    ) -> None:
+        self.batches = 0
+        self.described = False
+        self._statement = statement
+        self._spool = spool
+        self._find_columns = columns
+        self._must_vacate = must_vacate
+        self._columns = statement.columns
+        self._decoder = new_decoder([column.type for column in statement.columns])
+        self._linger: asyncio.TimerHandle | None = None
+        self._error: Exception | None = None
+
+    @property
+    def wants_pause(self) -> bool:
+        return self._spool.backlogged or (self._spool.full and not self._must_vacate())
+
+    def describe(self, fields: tuple[Field, ...]) -> None:
+        if fields != self._statement.fields:
+            raise CorruptData("other columns than those of the prepared statement")
+        self._columns = self._find_columns()
+        self.described = True
+
+    def feed(self, data: bytes, offset: int) -> int:
+        try:
+            offset = self._decoder.feed(data, offset)
+        except ValueOutOfRange as error:
+            position, value = error.args
+            name = self._columns[position].name
+            raise DataError(
+                f'column "{name}" holds {value}, which Arrow cannot hold',
+                hint=f'Cast it to text in the query ("{name}"::text).',
+            ) from None
+        if self._decoder.full:
+            self.flush()
+        elif self._linger is None:
+            self._start_lingering()
+        return offset
+
+    def flush(self, *, at_least_one: bool = False) -> None:
+        self.stop()
+        if self._error is not None:
+            raise self._error
+        rows = self._decoder.rows
+        if rows or (at_least_one and not self.batches):
+            self.batches += 1
+            self._spool.put(Batch(self._columns, self._decoder.take(), rows))
+
+    def stop(self) -> None:
+        if self._linger is not None:
+            self._linger.cancel()
+            self._linger = None
+
+    def _start_lingering(self) -> None:
+        self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._lingered)
+
+    def _lingered(self) -> None:
+        if self._spool.full:
+            self._start_lingering()
+            return
+        try:
+            self.flush()
+        except Exception as error:
+            self._error = error  # there is no caller here, so the next flush raises it

@@ -1,0 +1,198 @@
+"""All of one query's leases, taken so that no mix of queries can deadlock.
+
+Most queries never hold one connection while they wait for another: each scan runs to its end,
+spooling if it must, and the lease goes back. A query that must come back to a database *holds*:
+it takes all its places first, in the pools' fixed order, and keeps them until it ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from asyncexec.errors import ResourceError, ShardError
+from asyncexec.postgres.failures import flight_failure
+from asyncexec.postgres.lease import Lease
+from asyncexec.postgres.pool import Pool
+from asyncexec.runtime.tasks import Tasks
+
+_DEADLOCK_CHECK_SECONDS = 0.2
+
+# The query whose plan is running this code: a user's node may run a query of its own.
+_enclosing: ContextVar[Leases | None] = ContextVar("asyncexec enclosing query", default=None)
+
+
+@dataclass
+class Need:
+    """How a plan uses one database."""
+
+    shard: str  # any of its shards, for errors
+    scans: int = 0
+    late: bool = False  # a scan starts only after other work
+    repeated: bool = False
+    commits_last: bool = False  # its work is kept only if the whole query succeeds
+
+    @property
+    def shared(self) -> bool:
+        return self.scans > 1 or self.repeated
+
+
+class Leases:
+    """`open_ended` is for a plan with a user's node, which may scan anything at any time."""
+
+    def __init__(
+        self,
+        needs: Mapping[Pool, Need],
+        *,
+        open_ended: bool,
+        writable: bool,
+        all_pools: Callable[[], Iterable[Pool]],
+        query_tasks: Tasks,
+        executor_tasks: Tasks,
+        on_contention: Callable[[], None],
+    ) -> None:
+        self.writable = writable
+        self.on_contention = on_contention
+        self.holds = open_ended or any(
+            need.repeated or need.commits_last or (need.shared and (need.late or writable))
+            for need in needs.values()
+        )
+        self._needs = dict(needs)
+        self._all_pools = all_pools
+        self._query_tasks = query_tasks
+        self._executor_tasks = executor_tasks
+        self._leases: dict[Pool, Lease] = {}
+        self._claims: dict[Pool, int] = {}
+        self._reservation: asyncio.Task[None] | None = None
+        self._nested: set[Leases] = set()
+        self._parent = _enclosing.get()
+        if self._parent is not None:
+            self._parent._nested.add(self)
+        for pool, need in needs.items():
+            self._add(pool, shared=need.shared or open_ended, claims=need.scans)
+
+    def enclose(self) -> None:
+        """Call in the query's root task, so that queries run from inside its plan know of it."""
+        _enclosing.set(self)
+
+    @property
+    def contended(self) -> bool:
+        return any(lease.granted and pool.waiters for pool, lease in self._leases.items())
+
+    def claim(self, pool: Pool, shard: str) -> Lease:
+        """The lease for a scan that is starting, which must `drop` it."""
+        if pool not in self._leases:
+            # A scan that a user's node made up. With no place taken yet, order can still be kept.
+            for unforeseen in [pool] if self._leases else self._all_pools():
+                self._add(unforeseen, shared=True, claims=1)
+        self._needs.setdefault(pool, Need(shard))
+        lease = self._leases[pool]
+        lease.claim()
+        return lease
+
+    def strike_off(self, pool: Pool) -> None:
+        """One of the plan's scans has started, or never will."""
+        if not self.holds and self._claims.get(pool):
+            self._claims[pool] -= 1
+            self._leases[pool].drop()
+
+    async def wait_for_place(self, lease: Lease) -> None:
+        if not self.holds:
+            await self._take_place(lease, in_order=True)
+            return
+        if self._reservation is None:
+            ordered = sorted(self._leases.values(), key=lambda lease: lease.pool.rank)
+            self._reservation = self._query_tasks.spawn(self._reserve(ordered), "reserve")
+        await asyncio.shield(self._reservation)
+        await self._take_place(lease, in_order=False)
+
+    async def commit(self) -> None:
+        """Call when the query has succeeded and none of its scans is running."""
+        owned = [lease for lease in self._leases.values() if lease.owner is self]
+        pending = [lease for lease in owned if self.writable and not lease.returned.done()]
+        for lease in pending:
+            lease.commits = self.holds
+        await self.close()
+        for lease in pending:
+            if lease.commits and (flight := lease.final_flight) is not None:
+                await flight.done
+                shard = self._needs[lease.pool].shard
+                if failure := flight_failure(flight, shard, "COMMIT"):
+                    raise failure
+                if flight.steps[0].tag != b"COMMIT":
+                    raise ShardError("the transaction was rolled back", shard=shard, sql="COMMIT")
+
+    async def close(self) -> None:
+        if self._parent is not None:
+            self._parent._nested.discard(self)
+        claims, self._claims = self._claims, {}
+        for pool, count in claims.items():
+            for _ in range(count):
+                self._leases[pool].drop()
+        returning = [lease.returned for lease in self._leases.values() if not lease.claims]
+        if pending := [returned for returned in returning if not returned.done()]:
+            await asyncio.wait(pending)
+
+    def _add(self, pool: Pool, *, shared: bool, claims: int) -> None:
+        lease = self._borrow(pool) or Lease(pool, self, self._executor_tasks, shared=shared)
+        self._leases[pool] = lease
+        self._claims[pool] = claims
+        lease.claims += claims
+
+    def _borrow(self, pool: Pool) -> Lease | None:
+        """A query inside a plan reads in that plan's transaction if the pool has no other place."""
+        if self.writable or len(pool.holders) < pool.size:
+            return None
+        ancestor = self._parent
+        while ancestor is not None:
+            lease = ancestor._leases.get(pool)
+            if ancestor.holds and lease and lease.granted and lease.shared and lease.claims:
+                return lease
+            ancestor = ancestor._parent
+        return None
+
+    async def _reserve(self, ordered: list[Lease]) -> None:
+        for lease in ordered:
+            await self._take_place(lease, in_order=True)
+
+    async def _take_place(self, lease: Lease, *, in_order: bool) -> None:
+        lease.request()
+        if in_order and self._parent is None:
+            await lease.take_place()
+        while not lease.granted:
+            try:
+                async with asyncio.timeout(_DEADLOCK_CHECK_SECONDS):
+                    await lease.take_place()
+            except TimeoutError:
+                if self._deadlocked(lease):
+                    raise ResourceError(
+                        "every connection to a database is held by a query that waits for this one",
+                        sqlstate="40P01",
+                        hint="Raise pool_size, or keep a node's scans in its fields, "
+                        "where the executor can see them before it starts.",
+                    ) from None
+
+    def _waits(self) -> Iterator[Lease]:
+        yield from (one for one in self._leases.values() if one.requested and not one.granted)
+        for nested in self._nested:
+            yield from nested._waits()
+
+    def _deadlocked(self, awaited: Lease) -> bool:
+        """Only waits outside the fixed order, which users' nodes can cause, close a cycle."""
+
+        def blockers(lease: Lease) -> set[Leases | None]:
+            owners = (h.owner for h in lease.pool.holders if isinstance(h, Lease))
+            return {o if isinstance(o, Leases) and o.holds else None for o in owners}
+
+        stuck: set[Leases] = set()
+        frontier = [awaited]
+        while frontier:
+            for query in blockers(frontier.pop()) - stuck:
+                if query is not None:
+                    stuck.add(query)
+                    frontier.extend(query._waits())
+        while free := {q for q in stuck if not any(blockers(w) <= stuck for w in q._waits())}:
+            stuck -= free
+        return not awaited.granted and blockers(awaited) <= stuck

@@ -1,0 +1,125 @@
+"""The messages of the extended query protocol."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# Replies.
+ERROR = ord("E")
+READY = ord("Z")
+DATA_ROW = ord("D")
+ROW_DESCRIPTION = ord("T")
+PARAMETER_DESCRIPTION = ord("t")
+NO_DATA = ord("n")
+COMMAND_COMPLETE = ord("C")
+EMPTY_QUERY = ord("I")
+PORTAL_SUSPENDED = ord("s")
+# Parse, Bind and Close complete; and notices, notifications and settings, which come at any time.
+UNREMARKABLE = frozenset(b"123NAS")
+
+SYNC = b"S\0\0\0\4"
+FLUSH = b"H\0\0\0\4"
+
+MAX_PARAMETERS = 65_535
+# The server drops the connection at a message of 1 GiB.
+MAX_MESSAGE_BYTES = (1 << 30) - 1024
+
+_int16 = struct.Struct("!H").pack
+_int32 = struct.Struct("!i").pack
+_FIELD = struct.Struct("!IhIhih")
+
+
+class Binary(bytes):
+    """A parameter in its type's binary format. Plain bytes are its text."""
+
+
+Parameter = bytes | None
+
+
+class Field(NamedTuple):
+    name: str
+    type_oid: int
+    typmod: int
+
+
+def _message(kind: bytes, body: bytes) -> bytes:
+    return kind + _int32(len(body) + 4) + body
+
+
+def parse(name: bytes, sql: str, parameter_oids: Sequence[int] = ()) -> bytes:
+    oids = struct.pack(f"!H{len(parameter_oids)}I", len(parameter_oids), *parameter_oids)
+    return _message(b"P", b"%b\0%b\0%b" % (name, sql.encode(), oids))
+
+
+def result_formats(binary: Sequence[bool]) -> bytes:
+    return struct.pack(f"!H{len(binary)}H", len(binary), *binary)
+
+
+def bind(
+    portal: bytes, statement: bytes, parameters: Sequence[Parameter] = (), formats: bytes = b"\0\0"
+) -> bytes:
+    count = _int16(len(parameters))
+    parts = [portal, b"\0", statement, b"\0", count]
+    parts += [b"\0\1" if type(value) is Binary else b"\0\0" for value in parameters]
+    parts.append(count)
+    for value in parameters:
+        parts += (_int32(-1),) if value is None else (_int32(len(value)), value)
+    parts.append(formats)
+    return _message(b"B", b"".join(parts))
+
+
+def describe_statement(name: bytes) -> bytes:
+    return _message(b"D", b"S%b\0" % name)
+
+
+def describe_portal(name: bytes) -> bytes:
+    return _message(b"D", b"P%b\0" % name)
+
+
+def execute(portal: bytes, max_rows: int = 0) -> bytes:
+    return _message(b"E", b"%b\0%b" % (portal, _int32(max_rows)))
+
+
+def close_statement(name: bytes) -> bytes:
+    return _message(b"C", b"S%b\0" % name)
+
+
+def close_portal(name: bytes) -> bytes:
+    return _message(b"C", b"P%b\0" % name)
+
+
+def command(
+    sql: str, parameters: Sequence[Parameter] = (), parameter_oids: Sequence[int] = ()
+) -> bytes:
+    """Run a statement without keeping it. Its rows come as text."""
+    return parse(b"", sql, parameter_oids) + bind(b"", b"", parameters) + execute(b"")
+
+
+def read_error(body: bytes) -> dict[str, str]:
+    return {chr(part[0]): part[1:].decode(errors="replace") for part in body.split(b"\0") if part}
+
+
+def read_parameter_description(body: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"!{int.from_bytes(body[:2])}I", body[2:])
+
+
+def read_row_description(body: bytes) -> tuple[Field, ...]:
+    fields = []
+    offset = 2
+    for _ in range(int.from_bytes(body[:2])):
+        end = body.index(0, offset)
+        _, _, type_oid, _, typmod, _ = _FIELD.unpack_from(body, end + 1)
+        fields.append(Field(body[offset:end].decode(), type_oid, typmod))
+        offset = end + 1 + _FIELD.size
+    return tuple(fields)
+
+
+def read_text_row(body: bytes) -> list[str | None]:
+    values: list[str | None] = []
+    offset = 2
+    for _ in range(int.from_bytes(body[:2])):
+        (size,) = struct.unpack_from("!i", body, offset)
+        offset += 4
+        values.append(None if size < 0 else body[offset : offset + size].decode())
+        offset += max(size, 0)
+    return values

@@ -1,0 +1,99 @@
+"""What a row description leaves out about how a column compares: collations and enum labels.
+
+The questions travel in the same flight as the statement, and only when a node above will compare.
+"""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from asyncexec.postgres import messages
+from asyncexec.postgres.connection import Statement
+from asyncexec.postgres.flight import Step
+from asyncexec.postgres.oids import oid_array
+from asyncexec.values.types import STRINGS, Collation, Column, Columns, array_of
+
+# The statement is planned but, joined on false, never run. The catalogs are read as JSON because
+# their columns are named differently in each version.
+_COLLATIONS = """
+SELECT k.position, k.name, pg_catalog.to_jsonb(c), pg_catalog.to_jsonb(d)
+FROM (SELECT) AS nothing LEFT JOIN ({sql}
+) AS q({columns}) ON false
+CROSS JOIN LATERAL (VALUES {values}) AS k(position, name)
+JOIN pg_catalog.pg_collation c ON c.oid = pg_catalog.to_regcollation(k.name)
+JOIN pg_catalog.pg_database d ON d.datname = pg_catalog.current_database()
+"""
+_LABELS = """
+SELECT enumtypid, enumlabel FROM pg_catalog.pg_enum
+WHERE enumtypid = ANY ($1::pg_catalog.oid[]) ORDER BY enumsortorder
+"""
+
+_PROVIDERS = {"c": "libc", "i": "icu", "b": "builtin"}
+_CODE_POINT_LOCALES = frozenset({"c", "posix", "c.utf8", "c.utf-8"})
+# In any other encoding the server's bytes are in another order than those of UTF-8.
+_CODE_POINT_ENCODINGS = frozenset({"UTF8", "LATIN1", "SQL_ASCII"})
+
+
+def ask_collations(statement: Statement, subquery: str) -> Step:
+    columns = statement.columns
+    sql = _COLLATIONS.format(
+        sql=subquery,
+        columns=", ".join(f"c{i}" for i in range(len(columns))),
+        values=", ".join(
+            f"({i}, pg_catalog.pg_collation_for(q.c{i}))"
+            for i, column in enumerate(columns)
+            if column.type.kind in STRINGS
+        ),
+    )
+    nulls = [None] * len(statement.parameter_oids)
+    return Step(messages.command(sql, nulls, statement.parameter_oids))
+
+
+def with_collations(columns: Columns, answer: Step, encoding: str) -> Columns:
+    result = list(columns)
+    for position, name, collation, database in answer.rows:
+        column = columns[int(position)]
+        found = describe_collation(name, json.loads(collation), json.loads(database), encoding)
+        result[int(position)] = Column(column.name, replace(column.type, collation=found))
+    return tuple(result)
+
+
+def describe_collation(
+    name: str, collation: dict[str, Any], database: dict[str, Any], encoding: str
+) -> Collation:
+    """From a row of pg_collation and one of pg_database."""
+    row, prefix = (database, "dat") if collation["collprovider"] == "d" else (collation, "coll")
+    provider = _PROVIDERS[row.get("collprovider") or row.get("datlocprovider") or "c"]
+    if provider == "libc":
+        locale = row[f"{prefix}collate"]
+    else:
+        locale = row.get(f"{prefix}locale") or row.get(f"{prefix}iculocale") or row["collcollate"]
+    by_code_point = provider == "builtin" or (
+        provider == "libc" and locale.lower() in _CODE_POINT_LOCALES
+    )
+    deterministic = collation["collisdeterministic"]
+    traits = [provider, locale, row.get(f"{prefix}icurules")]
+    if by_code_point and encoding not in _CODE_POINT_ENCODINGS:
+        by_code_point = False
+        traits.append(encoding)
+    if not deterministic:
+        traits.append("nondeterministic")
+    return Collation(" ".join(filter(None, traits)), by_code_point, deterministic, name)
+
+
+def ask_labels(statement: Statement) -> Step:
+    """Asked on every run, since adding a label invalidates no prepared statement."""
+    return Step(messages.command(_LABELS, [oid_array(set(statement.enum_oids.values()))]))
+
+
+def with_labels(statement: Statement, answer: Step) -> Columns:
+    labels: defaultdict[int, list[str]] = defaultdict(list)
+    for oid, label in answer.rows:
+        labels[int(oid)].append(label)
+    result = list(statement.columns)
+    for position, oid in statement.enum_oids.items():
+        name, pg_type = result[position]
+        enum = replace(pg_type.element or pg_type, labels=tuple(labels[oid]))
+        result[position] = Column(name, enum if pg_type.element is None else array_of(enum))
+    return tuple(result)

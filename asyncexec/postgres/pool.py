@@ -1,0 +1,81 @@
+"""The connections to one database."""
+
+import asyncio
+from collections import OrderedDict
+from itertools import count
+from typing import Protocol
+
+from asyncexec.postgres.connection import Connection
+from asyncexec.postgres.driver import Backend
+from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.oids import TypeNames
+
+_ranks = count()
+
+
+class Holder(Protocol):
+    def on_granted(self) -> None: ...
+
+    def on_contention(self) -> None:
+        """Someone has begun to wait for a place in the pool."""
+
+
+class Pool:
+    """Grants `size` places, first come. A place is the right to one connection, opened lazily."""
+
+    def __init__(self, dsn: Dsn, *, size: int, connect_timeout: float) -> None:
+        self.dsn = dsn
+        self.size = size
+        self.connect_timeout = connect_timeout
+        self.rank = next(_ranks)  # the order in which a query takes several places
+        self.types = TypeNames()
+        self.has_schema_shards = False
+        self.holders: set[Holder] = set()
+        self.waiters: OrderedDict[Holder, None] = OrderedDict()
+        self._idle: list[Connection] = []
+        self._open: set[Connection] = set()
+
+    def request(self, holder: Holder) -> None:
+        if len(self.holders) < self.size:
+            self._grant(holder)
+            return
+        self.waiters[holder] = None
+        if len(self.waiters) == 1:
+            for other in list(self.holders):
+                other.on_contention()
+
+    def release(self, holder: Holder, connection: Connection | None = None) -> None:
+        """Give up a place or the wait for one. `connection` is fit for the next holder."""
+        self.waiters.pop(holder, None)
+        self.holders.discard(holder)
+        if connection is not None and connection.wire.lost is None:
+            connection.trim()
+            self._idle.append(connection)
+        while self.waiters and len(self.holders) < self.size:
+            self._grant(self.waiters.popitem(last=False)[0])
+
+    def take_idle(self) -> Connection | None:
+        # The most recently used has the most statements prepared.
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.wire.lost is None:
+                return connection
+        return None
+
+    async def open(self) -> Connection:
+        connection = Connection(await Backend.open(self.dsn.text, self.connect_timeout))
+        self._open.add(connection)
+        connection.wire.closed.add_done_callback(lambda _: self._open.discard(connection))
+        return connection
+
+    async def close(self) -> None:
+        self._idle.clear()
+        closing = [connection.wire.closed for connection in self._open]
+        for connection in list(self._open):
+            connection.backend.close()
+        if closing:
+            await asyncio.wait(closing)
+
+    def _grant(self, holder: Holder) -> None:
+        self.holders.add(holder)
+        holder.on_granted()

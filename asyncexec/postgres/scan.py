@@ -1,0 +1,313 @@
+"""Runs one statement on a lease and puts its rows in a spool."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from time import perf_counter
+
+from asyncexec.errors import Error, ShardError, ShardUnavailable
+from asyncexec.postgres import messages, oids, orders, parameters
+from asyncexec.postgres.batcher import Batcher
+from asyncexec.postgres.connection import Statement
+from asyncexec.postgres.decoder.contract import CorruptData
+from asyncexec.postgres.failures import connect_failure, flight_failure
+from asyncexec.postgres.flight import DescribeStep, Flight, Step
+from asyncexec.postgres.lease import Lease
+from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.transaction import Transaction
+from asyncexec.runtime.spool import Spool
+from asyncexec.runtime.stats import ScanStats
+from asyncexec.sql.outline import outline
+from asyncexec.values.types import STRINGS, Column, Columns, Kind
+
+Settings = tuple[tuple[str, str | None], ...]  # None is the session's default
+
+# What binding a prepared statement can raise after a table under it has changed.
+_STALE_ERROR_CLASSES = ("0A", "22", "26", "42", "XX")
+_NO_SUCH_STATEMENT = "26000"
+_MAX_PREPARATIONS = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    shard: str
+    sql: str
+    args: Sequence[object]
+    settings: Settings
+    fetch_size: int | None
+    prefetch: int
+    compared: bool  # a node above needs collations and enum labels
+    writes: bool  # it must not commit before the query has succeeded
+    describe_only: bool  # only its columns are wanted
+    drains: bool  # nobody reads its rows before the last has come
+
+
+class _Again(Exception):
+    """The attempt failed through no fault of the statement, and gave no row."""
+
+
+class Scan:
+    """`run` needs no help from the spool's reader, so it can always vacate its connection."""
+
+    def __init__(
+        self, request: Request, leases: Leases, lease: Lease, spool: Spool, stats: ScanStats
+    ) -> None:
+        self.affected_rows = 0
+        self._request = request
+        self._leases = leases
+        self._lease = lease
+        self._spool = spool
+        self._stats = stats
+        self._declared_oids = tuple(map(_declared_oid, request.args))
+        self._key = (request.sql, self._declared_oids, request.settings)
+        self._preparations = 0
+        self._asks_collations = request.compared
+        self._collations: Step | None = None
+        self._transaction: Transaction
+
+    async def run(self) -> None:
+        request = self._request
+        try:
+            await self._connect()
+            while True:
+                try:
+                    return await self._attempt()
+                except _Again:
+                    continue
+        except CorruptData as error:
+            self._transaction.connection.backend.close()
+            raise ShardUnavailable(
+                f"the server sent corrupt data: {error}",
+                sqlstate="08P01",
+                shard=request.shard,
+                sql=request.sql,
+            ) from None
+        except Error as error:
+            if error.shard is None:
+                error.shard, error.sql = request.shard, request.sql
+            raise
+
+    async def _connect(self) -> None:
+        started = perf_counter()
+        try:
+            await self._leases.wait_for_place(self._lease)
+            self._transaction = await self._lease.transaction()
+        except Error:
+            raise
+        except Exception as cause:
+            request = self._request
+            raise connect_failure(cause, self._lease.pool, request.shard, request.sql) from None
+        finally:
+            self._stats.connection_wait_seconds += perf_counter() - started
+
+    async def _attempt(self) -> None:
+        request = self._request
+        kept = None if request.describe_only else self._transaction.connection.recall(self._key)
+        statement = kept or await self._prepare()
+        try:
+            values = parameters.encode(request.args, statement.parameter_types)
+        except Error:
+            if self._preparations:
+                raise
+            statement = await self._prepare()  # the parameters' types may have changed
+            values = parameters.encode(request.args, statement.parameter_types)
+
+        batcher, questions = self._new_batcher(statement)
+        try:
+            if request.describe_only:
+                if questions:
+                    await self._fly(questions)
+                batcher.describe(statement.fields)
+            elif request.fetch_size is None or request.writes or not statement.returns_rows:
+                await self._stream(statement, values, batcher, questions)
+            else:
+                await self._fetch(statement, values, batcher, questions, request.fetch_size)
+            batcher.flush(at_least_one=True)
+        except ShardError:
+            batcher.flush()  # the rows before the error, which a LIMIT may be content with
+            raise
+        finally:
+            batcher.stop()
+
+    async def _prepare(self) -> Statement:
+        sql, types = self._request.sql, self._lease.pool.types
+        # Named by content, so that behind a pooler one name never means two statements.
+        digest = hashlib.blake2b(repr(self._key).encode(), digest_size=16).hexdigest()
+        name = f"asyncexec_{digest}".encode()
+        described = DescribeStep(name, sql, self._declared_oids)
+        await self._fly([described])
+        fields = described.fields or ()
+        if look_up := types.look_up([*described.parameter_oids, *(f.type_oid for f in fields)]):
+            await self._fly([look_up])
+            types.learn(look_up.rows)
+        columns = tuple(Column(f.name, types.resolve(f.type_oid, f.typmod)) for f in fields)
+        statement = Statement(
+            name=name,
+            sql=sql,
+            parameter_oids=described.parameter_oids,
+            parameter_types=tuple(map(types.resolve, described.parameter_oids)),
+            fields=fields,
+            columns=columns,
+            returns_rows=described.fields is not None,
+            result_formats=messages.result_formats([c.type.kind != Kind.OTHER for c in columns]),
+            enum_oids={i: oid for i, f in enumerate(fields) if (oid := types.enum_oid(f.type_oid))},
+            collations_known=not any(column.type.kind in STRINGS for column in columns),
+        )
+        self._transaction.connection.keep(self._key, statement)
+        self._preparations += 1
+        return statement
+
+    def _new_batcher(self, statement: Statement) -> tuple[Batcher, list[Step]]:
+        """With the questions to send ahead of the statement, whose answers complete its types."""
+        collations = labels = None
+        if self._asks_collations and not statement.collations_known:
+            shape = outline(statement.sql)
+            collations = (
+                orders.ask_collations(statement, shape.subquery) if shape.is_query else None
+            )
+        if self._request.compared and statement.enum_oids:
+            labels = orders.ask_labels(statement)
+        self._collations = collations
+
+        def columns() -> Columns:
+            if collations is not None:
+                encoding = self._transaction.connection.backend.encoding
+                statement.columns = orders.with_collations(statement.columns, collations, encoding)
+                statement.collations_known = True
+            return statement.columns if labels is None else orders.with_labels(statement, labels)
+
+        batcher = Batcher(statement, self._spool, columns, self._must_vacate)
+        return batcher, [step for step in (collations, labels) if step is not None]
+
+    def _must_vacate(self) -> bool:
+        queued = len(self._transaction.connection.wire.flights) > 1
+        return queued or self._request.drains or bool(self._lease.pool.waiters)
+
+    async def _stream(
+        self,
+        statement: Statement,
+        values: list[messages.Parameter],
+        batcher: Batcher,
+        questions: list[Step],
+    ) -> None:
+        self._spool.on_change = self._transaction.connection.wire.throttle
+        step = Step(_open_portal(b"", statement, values) + messages.execute(b""), batcher)
+        await self._fly([*questions, step], last=not self._request.writes)
+        count = (step.tag or b"").rpartition(b" ")[2]
+        self.affected_rows = int(count) if count.isdigit() else 0
+
+    async def _fetch(
+        self,
+        statement: Statement,
+        values: list[messages.Parameter],
+        batcher: Batcher,
+        questions: list[Step],
+        fetch_size: int,
+    ) -> None:
+        """Takes turns on the connection: each is one flight of several requests on a portal."""
+        connection, spool, lease = self._transaction.connection, self._spool, self._lease
+        prefetch = self._request.prefetch
+        portal = connection.new_portal()
+        request = messages.execute(portal, fetch_size)
+
+        def on_change() -> None:
+            connection.wire.throttle()
+            lease.contention.notify()
+
+        def may_send() -> bool:
+            if self._request.drains or lease.pool.waiters:
+                return not spool.backlogged
+            return spool.reader_waiting if prefetch == 0 else not spool.full
+
+        spool.on_change = on_change
+        try:
+            # The first rows are flushed by themselves, since they may be all that is wanted.
+            first = _open_portal(portal, statement, values) + request + messages.FLUSH
+            turn = [Step(first, batcher), *(Step(request, batcher) for _ in range(prefetch))]
+            await self._fly([*questions, *turn], opens_portal=True)
+            while turn[-1].tag is None:
+                batcher.flush()
+                while not may_send():
+                    await lease.contention.wait()
+                turn = [Step(request, batcher) for _ in range(prefetch + spool.reader_waiting or 1)]
+                while True:
+                    try:
+                        await self._fly(turn, repeatable=False)
+                        break
+                    except _Again:
+                        continue
+        finally:
+            connection.close_later(messages.close_portal(portal))
+
+    async def _fly(
+        self,
+        steps: list[Step],
+        *,
+        last: bool = False,
+        opens_portal: bool = False,
+        repeatable: bool = True,
+    ) -> None:
+        queued_at = perf_counter()
+        if settings := self._request.settings:
+            steps = [Step(_set_locally(settings)), *steps]
+        flight = await self._transaction.send(steps, last=last, opens_portal=opens_portal)
+        flight.repeatable = repeatable
+        try:
+            await flight.done
+        finally:
+            again = flight.ignored and flight.lost is None
+            self._transaction.abandon(flight)
+            self._record(flight, queued_at)
+        if flight.sink_error is not None:
+            raise flight.sink_error
+        if again or self._can_do_better(flight):
+            raise _Again
+        if failure := flight_failure(flight, self._request.shard, self._request.sql):
+            raise failure
+
+    def _can_do_better(self, flight: Flight) -> bool:
+        if flight.error is None or flight.lost is not None or flight.error.step is None:
+            return False
+        step, sqlstate = flight.error.step, flight.error.sqlstate
+        binding = step is self._collations or (step.sink is not None and not step.sink.described)
+        if not binding or not sqlstate.startswith(_STALE_ERROR_CLASSES):
+            return False
+        # Even a new statement is gone if another scan was interrupted while preparing it too.
+        if self._preparations < (_MAX_PREPARATIONS if sqlstate == _NO_SUCH_STATEMENT else 1):
+            self._transaction.connection.forget(self._key)
+            return True
+        if step is self._collations:
+            # Let the statement itself raise the error, or run with its collations unknown.
+            self._asks_collations = False
+            return True
+        return False
+
+    def _record(self, flight: Flight, queued_at: float) -> None:
+        stats = self._stats
+        ended_at = flight.finished_at or perf_counter()
+        stats.round_trips += 1
+        stats.bytes_received += flight.bytes_received
+        stats.connection_wait_seconds += flight.started_at - queued_at
+        stats.server_wait_seconds += ended_at - flight.started_at - flight.paused_seconds
+
+
+def _declared_oid(arg: object) -> int:
+    # Text is left to the server, which can read it as whatever the statement needs.
+    if isinstance(arg, parameters.Typed) and arg.type.kind not in STRINGS:
+        return oids.built_in_oid(arg.type)
+    return 0
+
+
+def _open_portal(portal: bytes, statement: Statement, values: list[messages.Parameter]) -> bytes:
+    bind = messages.bind(portal, statement.name, values, statement.result_formats)
+    return bind + messages.describe_portal(portal)
+
+
+@lru_cache(maxsize=4096)
+def _set_locally(settings: Settings) -> bytes:
+    calls = (
+        f"pg_catalog.set_config(${2 * i + 1}, ${2 * i + 2}, true)" for i in range(len(settings))
+    )
+    values = [None if text is None else text.encode() for pair in settings for text in pair]
+    return messages.command("SELECT " + ", ".join(calls), values)

@@ -1,0 +1,180 @@
+"""The transaction in which one query's statements run on one connection."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import perf_counter
+
+from asyncexec.postgres import messages
+from asyncexec.postgres.connection import Connection
+from asyncexec.postgres.flight import Flight, Step
+from asyncexec.runtime.tasks import Signal, Tasks
+
+_BEGIN = {
+    # A lone statement sees one snapshot anyway, and takes it after its locks.
+    (False, False): messages.command("BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY"),
+    (True, False): messages.command("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"),
+    (False, True): messages.command("BEGIN"),
+    (True, True): messages.command("BEGIN ISOLATION LEVEL REPEATABLE READ"),
+}
+_SAVEPOINT = messages.command("SAVEPOINT asyncexec")
+_RELEASE = messages.command("RELEASE asyncexec")
+_ROLLBACK_TO = messages.command("ROLLBACK TO asyncexec")
+_COMMIT = messages.command("COMMIT")
+# A read ends this way too, which undoes any setting that it changed.
+_ROLLBACK = messages.command("ROLLBACK")
+
+# A cancel needs a new connection, so a statement that is about to end by itself is left to.
+_GRACE_SECONDS = 0.005
+_GRACE_ROUND_TRIPS = 2
+_MAX_CANCEL_INTERVAL_SECONDS = 0.25
+
+
+class Transaction:
+    """Sends flights, and outlives any of them that fails or is abandoned.
+
+    A `shared` one has several statements. It keeps a savepoint, so that a failure or a cancel
+    costs neither the snapshot nor the other scans: their flights are marked `ignored`, to be sent
+    again.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        *,
+        shared: bool,
+        writable: bool,
+        tasks: Tasks,
+        on_quiet: Callable[[], None],
+    ) -> None:
+        self.connection = connection
+        self.shared = shared
+        self._writable = writable
+        self._tasks = tasks
+        self._on_quiet = on_quiet
+        self._begun = False
+        self._flights: list[Flight] = []
+        self._abandoned: set[Flight] = set()
+        self._grace_timer: asyncio.TimerHandle | None = None
+        self._interruption: asyncio.Task[None] | None = None
+        self._failed_meanwhile = False
+        self._resumed = Signal()
+
+    @property
+    def quiet(self) -> bool:
+        """No statement is running, and no cancel is on its way."""
+        return not self._flights and self._interruption is None
+
+    async def send(
+        self, steps: Sequence[Step], *, last: bool = False, opens_portal: bool = False
+    ) -> Flight:
+        """`last` says that the scan needs nothing more, so a lone one can end the transaction."""
+        while self._interruption is not None:
+            await self._resumed.wait()
+        before: list[bytes] = []
+        after: list[bytes] = []
+        if not self._begun:
+            self._begun = True
+            before = [_BEGIN[self.shared, self._writable], *([_SAVEPOINT] * self.shared)]
+        if self.shared and (opens_portal or self._writable):
+            after = [_RELEASE, _SAVEPOINT]  # so that a later rollback leaves this work alone
+        elif last and not self.shared:
+            after = [_COMMIT if self._writable else _ROLLBACK]
+        flight = Flight([*map(Step, before), *steps, *map(Step, after)], self._flight_done)
+        self._flights.append(flight)
+        self.connection.send(flight)
+        return flight
+
+    def abandon(self, flight: Flight) -> None:
+        if not flight.finished:
+            flight.ignored = True
+            self._abandoned.add(flight)
+            self.connection.wire.throttle()
+            self._watch()
+
+    def end(self, *, commit: bool) -> Flight | None:
+        assert self.quiet
+        if not self._begun:
+            return None
+        self._begun = False
+        return self._send_control(_COMMIT if commit else _ROLLBACK)
+
+    def give_up(self) -> None:
+        """Drop the connection, whose state is unknown."""
+        if self._interruption is not None:
+            self._interruption.cancel()
+        self.connection.backend.close("the server did not stop a statement in time")
+
+    def _flight_done(self, flight: Flight) -> None:
+        self._flights.remove(flight)
+        self._abandoned.discard(flight)
+        if flight.transaction_status == b"I":
+            self._begun = False
+        elif flight.error is not None and not flight.doomed and flight.lost is None:
+            if self._interruption is None:
+                self._recover()
+            else:
+                self._failed_meanwhile = True
+        self._watch()
+
+    def _recover(self) -> None:
+        for flight in self._flights:
+            flight.doomed = flight.ignored = True
+        self._begun = self.shared
+        self._send_control(_ROLLBACK_TO if self.shared else _ROLLBACK)
+
+    def _send_control(self, payload: bytes) -> Flight:
+        def check(flight: Flight) -> None:
+            if flight.error is not None and payload is not _COMMIT:
+                self.connection.backend.close("the query's transaction could not be recovered")
+
+        flight = Flight([Step(payload)], check)
+        self.connection.send(flight)
+        return flight
+
+    def _watch(self) -> None:
+        """Cancel the running statement if nobody wants it, once it has had its grace."""
+        if self._grace_timer is not None:
+            self._grace_timer.cancel()
+            self._grace_timer = None
+        if self.quiet:
+            self._on_quiet()
+        elif self._interruption is None and self._may_interrupt():
+            wire = self.connection.wire
+            grace = _GRACE_SECONDS + _GRACE_ROUND_TRIPS * wire.round_trip_seconds
+            remaining = self._flights[0].started_at + grace - perf_counter()
+            if remaining > 0.001:
+                self._grace_timer = asyncio.get_running_loop().call_later(remaining, self._watch)
+                return
+            # The cancel may strike any flight in the queue, so none of their rows can count.
+            for flight in self._flights:
+                flight.ignored = True
+            self._interruption = self._tasks.spawn(self._interrupt(grace), "cancel")
+            self._interruption.add_done_callback(self._interrupted)
+
+    def _may_interrupt(self) -> bool:
+        return self._flights[0] in self._abandoned and all(
+            flight in self._abandoned or (flight.repeatable and not self._writable)
+            for flight in self._flights
+        )
+
+    async def _interrupt(self, interval: float) -> None:
+        # A cancel that arrives before its statement is lost, so repeat it.
+        while self._flights:
+            await self.connection.backend.cancel()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    while self._flights:
+                        await self.connection.wire.progressed.wait()
+            interval = max(interval, min(2 * interval, _MAX_CANCEL_INTERVAL_SECONDS))
+
+    def _interrupted(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() or task.exception() is not None:
+            # The cancel might still arrive, and strike some other statement.
+            self.connection.backend.close("a statement could not be cancelled")
+        elif self._failed_meanwhile:
+            self._recover()
+        self._interruption = None
+        self._failed_meanwhile = False
+        self._resumed.notify()
+        self._watch()

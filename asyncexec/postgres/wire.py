@@ -1,0 +1,111 @@
+"""The reader of a connection: it gives each reply to the flight that asked for it."""
+
+import asyncio
+import struct
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+from asyncexec.postgres import messages
+from asyncexec.postgres.decoder.contract import CorruptData
+from asyncexec.postgres.flight import Flight
+from asyncexec.postgres.framing import Framer
+from asyncexec.runtime.tasks import Signal
+
+
+class Wire(asyncio.Protocol):
+    """Flights are written at once and answered in order.
+
+    That order is the connection's first-come lock: a scan holds it while its flight is first, and
+    the next one starts on the server without waiting for a round trip.
+    """
+
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        on_lost: Callable[[Exception | None], None],
+        round_trip_seconds: float,
+    ) -> None:
+        self.flights: deque[Flight] = deque()
+        self.lost: BaseException | None = None
+        self.round_trip_seconds = round_trip_seconds  # the least seen
+        self.progressed = Signal()  # a flight ended
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._transport = transport
+        self._on_lost = on_lost
+        self._framer = Framer(self)
+        self._paused_at: float | None = None
+
+    def send(self, flight: Flight, preface: bytes = b"") -> None:
+        flight.sent_at = flight.started_at = perf_counter()
+        self.flights.append(flight)
+        if self.lost is not None or self._transport.is_closing():
+            self.abort(self.lost or ConnectionResetError("the connection is closed"))
+            return
+        self._transport.write(preface + flight.payload)
+        if self._paused_at is not None:
+            self.throttle()
+
+    def throttle(self) -> None:
+        """Stop or resume reading, as the first flight now wishes."""
+        if self.lost is not None or self._transport.is_closing():
+            return
+        pause = bool(self.flights) and self.flights[0].wants_pause
+        if pause and self._paused_at is None:
+            self._paused_at = perf_counter()
+            self._transport.pause_reading()
+        elif not pause and self._paused_at is not None:
+            if self.flights:
+                self.flights[0].paused_seconds += perf_counter() - self._paused_at
+            self._paused_at = None
+            self._transport.resume_reading()
+
+    def abort(self, cause: BaseException) -> None:
+        """Drop the connection. No flight on it can pass for complete."""
+        if self.lost is None:
+            self.lost = cause
+            self._transport.abort()
+        while self.flights:
+            flight = self.flights.popleft()
+            flight.lost = self.lost
+            flight.finished_at = perf_counter()
+            flight.finish(b"?")
+        self.progressed.notify()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._framer.feed(data)
+        except (CorruptData, struct.error, ValueError) as error:
+            self.abort(ConnectionError(f"the server sent corrupt data: {error}"))
+        self.throttle()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.abort(exc or ConnectionResetError("the server closed the connection"))
+        self._on_lost(exc)
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+    def receive_rows(self, data: bytes, offset: int) -> int:
+        return self.flights[0].receive_rows(data, offset) if self.flights else offset
+
+    def receive(self, kind: int, body: bytes) -> None:
+        if not self.flights:
+            if kind not in messages.UNREMARKABLE:
+                # An idle connection hears only that its backend is going away.
+                self.abort(ConnectionResetError(messages.read_error(body).get("M", "no reason")))
+        elif kind == messages.READY:
+            self._finish_first(body)
+        else:
+            self.flights[0].receive(kind, body)
+
+    def _finish_first(self, transaction_status: bytes) -> None:
+        flight = self.flights[0]
+        flight.check_complete()
+        self.flights.popleft()
+        flight.finished_at = now = perf_counter()
+        self.round_trip_seconds = min(self.round_trip_seconds, now - flight.sent_at)
+        if self.flights:
+            self.flights[0].started_at = now
+        flight.bytes_received += 6
+        flight.finish(transaction_status)
+        self.progressed.notify()

@@ -1,0 +1,176 @@
+"""What a query gives back: a whole result, or a stream of batches."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, Self
+
+import pyarrow as pa
+
+from asyncexec.errors import Error, PlanError
+from asyncexec.nodes.base import column_names
+from asyncexec.nodes.local_scan import LocalScan
+from asyncexec.nodes.query import Query
+from asyncexec.postgres.python_values import columns_to_python
+from asyncexec.runtime.stats import QueryStats
+from asyncexec.values.batch import Batch
+from asyncexec.values.export import Exporter, to_table
+
+_FEW_ROWS = 4096
+
+
+class Row(tuple[Any, ...]):
+    """A tuple that can also be indexed by column name, like asyncpg's Record."""
+
+    __slots__ = ()
+    _names: ClassVar[tuple[str, ...]] = ()
+    _positions: ClassVar[Mapping[str, int]] = {}
+
+    def __getitem__(self, key: Any) -> Any:
+        return tuple.__getitem__(self, self._positions[key] if isinstance(key, str) else key)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._positions else default
+
+    def keys(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def values(self) -> Iterator[Any]:
+        return iter(self)
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return zip(self._names, self, strict=True)
+
+    def __repr__(self) -> str:
+        return f"Row({', '.join(f'{name}={value!r}' for name, value in self.items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_row, (self._names, tuple(self))
+
+
+@lru_cache(maxsize=256)
+def _row_class(names: tuple[str, ...]) -> type[Row]:
+    positions = {name: position for position, name in enumerate(names)}
+    return type("Row", (Row,), {"__slots__": (), "_names": names, "_positions": positions})
+
+
+def _restore_row(names: tuple[str, ...], values: tuple[Any, ...]) -> Row:
+    return _row_class(names)(values)
+
+
+class Result:
+    """Every row of a query."""
+
+    def __init__(self, query: Query, batches: Sequence[Batch]) -> None:
+        self._columns = query.columns or ()
+        self._batches = [Batch(self._columns, b.arrays, b.num_rows) for b in batches]
+        self.columns: list[str] = [column.name for column in self._columns]
+        self.failures: dict[str, Error] = query.failures
+        self.stats: QueryStats = query.stats
+        returned = sum(batch.num_rows for batch in batches)
+        changed = None if self.columns else query.affected_rows
+        #: The rows returned; or for writes that return no columns, the rows changed.
+        self.rowcount: int = returned if changed is None else changed
+
+    def rows(self) -> list[Row]:
+        """The values are those that asyncpg gives; a type with no decoder here comes as text."""
+        row = _row_class(tuple(self.columns))
+        rows: list[Row] = []
+        batches = self._batches
+        if len(batches) > 1 and self.rowcount < _FEW_ROWS:
+            batches = [Batch.concat(batches)]  # converting has a price for each batch
+        for batch in batches:
+            columns = columns_to_python(batch)
+            rows += map(row, zip(*columns, strict=True) if columns else [()] * batch.num_rows)
+        return rows
+
+    def to_arrow(self, *, numeric: pa.DataType | None = None) -> pa.Table:
+        """`numeric` is the type for numerics with no declared scale: by default the narrowest
+        decimal that holds them all."""
+        return to_table(self._columns, self._batches, numeric)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def __repr__(self) -> str:
+        return f"<Result columns={self.columns} rowcount={self.rowcount}>"
+
+
+class Stream:
+    """A query's rows as `pyarrow.RecordBatch`es, read as they are wanted.
+
+    Entering starts the query. Leaving stops it, and may happen in another task.
+    """
+
+    def __init__(self, start: Callable[[], Awaitable[Query]], numeric: pa.DataType | None) -> None:
+        self._start = start
+        self._export = Exporter(numeric)
+        self._query: Query | None = None
+        self._exhausted = False
+
+    async def __aenter__(self) -> Self:
+        if self._query is not None:
+            raise PlanError("a stream can be entered only once")
+        self._query = query = await self._start()
+        try:
+            if self._planned_names() is None and self._runs_unaided():
+                while query.columns is None and not query.stopped:
+                    await query.changed.wait()
+        except BaseException:
+            await query.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._entered.close()
+
+    @property
+    def columns(self) -> list[str]:
+        """Known on entering, or with the first batch if the application's own code names them."""
+        query = self._entered
+        if query.columns is not None:
+            return [column.name for column in query.columns]
+        return list(self._planned_names() or ())
+
+    @property
+    def failures(self) -> dict[str, Error]:
+        return self._entered.failures
+
+    @property
+    def stats(self) -> QueryStats:
+        return self._entered.stats
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pa.RecordBatch:
+        query = self._entered
+        try:
+            while not self._exhausted:
+                batch = await anext(query.output, None)
+                if batch is None:
+                    self._exhausted = True
+                elif batch.num_rows:
+                    return self._export(batch)
+        except Exception:
+            await query.close()
+            raise
+        await query.close()
+        raise StopAsyncIteration
+
+    @property
+    def _entered(self) -> Query:
+        if self._query is None:
+            raise PlanError("enter the stream first: `async with executor.stream(…) as batches:`")
+        return self._query
+
+    def _planned_names(self) -> Sequence[str] | None:
+        return column_names(self._entered.root.node)
+
+    def _runs_unaided(self) -> bool:
+        """Whether the first batch can come without the application's help."""
+        query = self._entered
+        return not query.open_ended and not any(
+            isinstance(site.node, LocalScan) and site.waits for site in query.root.walk()
+        )

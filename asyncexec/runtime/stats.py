@@ -1,0 +1,60 @@
+"""What a query measured about itself. Moments are in seconds from its start."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class ScanStats:
+    """A scan's use of its shard, over all of its loops."""
+
+    shard: str
+    sql: str
+    bytes_received: int = 0
+    round_trips: int = 0
+    # For a lease, for connecting, and behind other statements on the connection.
+    connection_wait_seconds: float = 0.0
+    # With a request out and room for its rows.
+    server_wait_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class NodeStats:
+    """One place in the plan, over all of its loops."""
+
+    name: str
+    children: list[NodeStats] = field(default_factory=list)
+    rows: int = 0
+    batches: int = 0
+    loops: int = 0
+    opened_at: float | None = None
+    first_batch_at: float | None = None
+    last_batch_at: float | None = None
+    scan: ScanStats | None = None
+
+    def walk(self) -> Iterator[NodeStats]:
+        """This node and all below it, in plan order."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+@dataclass(slots=True)
+class QueryStats:
+    plan: NodeStats
+    elapsed_seconds: float = 0.0
+    spilled_bytes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.plan.rows
+
+    @property
+    def scans(self) -> list[ScanStats]:
+        return [node.scan for node in self.plan.walk() if node.scan is not None]
+
+    @property
+    def bytes_received(self) -> int:
+        return sum(scan.bytes_received for scan in self.scans)

@@ -1,0 +1,85 @@
+"""The names that PostgreSQL gives to result columns."""
+
+from asyncexec.sql.parse import Tree, strings, unwrap
+
+_UNNAMED = "?column?"
+_NAMELESS = frozenset({"A_Const", "ParamRef", "BoolExpr", "NullTest", "BooleanTest"})
+_NAMED_BY_KIND = {
+    "A_ArrayExpr": "array",
+    "RowExpr": "row",
+    "CoalesceExpr": "coalesce",
+    "GroupingFunc": "grouping",
+}
+
+
+class _Unknown(Exception):
+    pass
+
+
+def output_names(select: Tree) -> tuple[str, ...] | None:
+    """None where only the server knows them."""
+    while "larg" in select:
+        select = select["larg"]
+    if rows := select.get("valuesLists"):
+        return tuple(f"column{i + 1}" for i in range(len(rows[0]["List"]["items"])))
+    try:
+        return tuple(_target_name(target["ResTarget"]) for target in select.get("targetList", ()))
+    except _Unknown:
+        return None
+
+
+def _target_name(target: Tree) -> str:
+    kind, fields = unwrap(target["val"])
+    path = fields.get("fields" if kind == "ColumnRef" else "indirection")
+    if path and "A_Star" in path[-1]:
+        raise _Unknown
+    name: str = target.get("name") or _suggested_name(target["val"])[0]
+    return name
+
+
+def _suggested_name(node: Tree) -> tuple[str, bool]:
+    """A name, and whether it is strong enough to survive a cast or a CASE around it."""
+    kind, fields = unwrap(node)
+    match kind:
+        case "ColumnRef" | "A_Indirection":
+            path = fields.get("fields") or fields["indirection"]
+            if names := strings([part for part in path if "String" in part]):
+                return names[-1], True
+            return _suggested_name(fields["arg"]) if "arg" in fields else (_UNNAMED, False)
+        case "FuncCall":
+            return strings(fields["funcname"])[-1], True
+        case "A_Expr":
+            return ("nullif", True) if fields["kind"] == "AEXPR_NULLIF" else (_UNNAMED, False)
+        case "TypeCast":
+            name, strong = _suggested_name(fields["arg"])
+            return (name, True) if strong else (strings(fields["typeName"]["names"])[-1], False)
+        case "CollateClause":
+            return _suggested_name(fields["arg"])
+        case "CaseExpr":
+            default = fields.get("defresult")
+            name, strong = _suggested_name(default) if default else (_UNNAMED, False)
+            return (name, True) if strong else ("case", False)
+        case "MinMaxExpr":
+            return fields["op"].removeprefix("IS_").lower(), True
+        case "SQLValueFunction":
+            return fields["op"].removeprefix("SVFOP_").removesuffix("_N").lower(), True
+        case "SubLink":
+            return _sublink_name(fields)
+    if kind in _NAMED_BY_KIND:
+        return _NAMED_BY_KIND[kind], True
+    if kind in _NAMELESS:
+        return _UNNAMED, False
+    raise _Unknown
+
+
+def _sublink_name(sublink: Tree) -> tuple[str, bool]:
+    match sublink["subLinkType"]:
+        case "EXISTS_SUBLINK":
+            return "exists", True
+        case "ARRAY_SUBLINK":
+            return "array", True
+        case "EXPR_SUBLINK":
+            if names := output_names(sublink["subselect"]["SelectStmt"]):
+                return names[0], True
+            raise _Unknown
+    return _UNNAMED, False

@@ -1,0 +1,182 @@
+"""A TCP relay that stands for the network between an application and its server."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import deque
+from time import perf_counter
+from typing import Self, cast
+from urllib.parse import urlsplit
+
+from asyncexec.errors import ConfigurationError
+
+_HOST = "127.0.0.1"
+# What one direction of one connection holds before it stops reading, as a real network would.
+_WINDOW_BYTES = 4 << 20
+
+
+class Link:
+    """Relays loopback connections to the server of `dsn`, adding `round_trip` seconds.
+
+        async with Link(dsn, round_trip=0.02) as link:
+            executor = await asyncexec.connect([link.dsn])
+
+    Delays are never shorter than asked, and up to a timer tick (about 1 ms) longer each way.
+    """
+
+    def __init__(self, dsn: str, *, round_trip: float = 0.0) -> None:
+        self._target = urlsplit(dsn)
+        if not self._target.hostname:
+            raise ConfigurationError("a Link needs a DSN with one TCP host")
+        if not 0 <= round_trip < math.inf:
+            raise ConfigurationError(f"round_trip must be a number of seconds, not {round_trip!r}")
+        self.round_trip = round_trip
+        self.dsn = ""  # the same database, through the link
+        self.bytes_to_server = 0
+        self.bytes_to_client = 0
+        self.connections_made = 0
+        self._stalled = False
+        self._cut_at: float = math.inf
+        self._ends: set[_End] = set()
+        self._dialing: set[asyncio.Task[None]] = set()
+        self._listener: asyncio.Server
+
+    async def __aenter__(self) -> Self:
+        loop = asyncio.get_running_loop()
+        self._listener = await loop.create_server(self._accept, _HOST, 0)
+        user, at, _ = self._target.netloc.rpartition("@")
+        port = self._listener.sockets[0].getsockname()[1]
+        self.dsn = self._target._replace(netloc=f"{user}{at}{_HOST}:{port}").geturl()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._listener.close()
+        await asyncio.sleep(0)  # lets a connection that was just accepted announce itself
+        for task in self._dialing:
+            task.cancel()
+        await asyncio.gather(*self._dialing, return_exceptions=True)
+        self.cut()
+        await asyncio.sleep(0)
+        await self._listener.wait_closed()
+
+    def stall(self) -> None:
+        """Deliver nothing, on old connections or new, until `resume`."""
+        self._stalled = True
+
+    def resume(self) -> None:
+        self._stalled = False
+        for end in list(self._ends):
+            end.deliver()
+
+    def cut(self, *, after_bytes: int = 0) -> None:
+        """Break every connection: now, or once that many more bytes have reached clients."""
+        self._cut_at = self.bytes_to_client + after_bytes if after_bytes else math.inf
+        if not after_bytes:
+            for end in list(self._ends):
+                end.abort()
+
+    def _accept(self) -> _End:
+        self.connections_made += 1
+        client, server = _End(self, faces_client=True), _End(self, faces_client=False)
+        client.peer, server.peer = server, client
+        task = asyncio.create_task(self._dial(server))
+        self._dialing.add(task)
+        task.add_done_callback(self._dialing.discard)
+        return client
+
+    async def _dial(self, server: _End) -> None:
+        host, port = self._target.hostname or _HOST, self._target.port or 5432
+        try:
+            await asyncio.get_running_loop().create_connection(lambda: server, host, port)
+        except OSError:
+            server.connection_lost(None)
+
+
+class _End(asyncio.Protocol):
+    """One socket, and the bytes on their way to it. None among them means that the peer closed."""
+
+    def __init__(self, link: Link, *, faces_client: bool) -> None:
+        self.peer: _End
+        self._link = link
+        self._faces_client = faces_client
+        self._transport: asyncio.Transport | None = None
+        self._inbound: deque[tuple[float, bytes | None]] = deque()
+        self._inbound_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._writable = True
+        self._reading = True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._link._ends.add(self)
+        self.deliver()
+
+    def data_received(self, data: bytes) -> None:
+        self.peer._enqueue(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._link._ends.discard(self)
+        self._transport = None
+        self._inbound.clear()
+        self._cancel_timer()
+        self.peer._enqueue(None)
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self.deliver()
+
+    def abort(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+
+    def deliver(self) -> None:
+        self._cancel_timer()
+        link, transport = self._link, self._transport
+        while self._inbound and transport and not transport.is_closing():
+            if link._stalled or not self._writable:
+                break
+            due, data = self._inbound[0]
+            if (early := due - perf_counter()) > 0:
+                # uvloop rounds a delay to whole milliseconds, and would spin on less than one.
+                delay = math.ceil(early * 1000) / 1000
+                self._timer = asyncio.get_running_loop().call_later(delay, self.deliver)
+                break
+            self._inbound.popleft()
+            if data is None:
+                transport.close()
+            else:
+                self._write(transport, data)
+        self.peer._set_reading(self._inbound_bytes < _WINDOW_BYTES)
+
+    def _write(self, transport: asyncio.Transport, data: bytes) -> None:
+        link = self._link
+        self._inbound_bytes -= len(data)
+        if not self._faces_client:
+            link.bytes_to_server += len(data)
+            transport.write(data)
+            return
+        data = data[: int(min(len(data), link._cut_at - link.bytes_to_client))]
+        link.bytes_to_client += len(data)
+        transport.write(data)
+        if link.bytes_to_client >= link._cut_at:
+            link.cut()
+
+    def _enqueue(self, data: bytes | None) -> None:
+        self._inbound.append((perf_counter() + self._link.round_trip / 2, data))
+        self._inbound_bytes += len(data or b"")
+        if self._timer is None or self._inbound_bytes >= _WINDOW_BYTES:
+            self.deliver()
+
+    def _set_reading(self, reading: bool) -> None:
+        if self._transport and not self._transport.is_closing() and reading != self._reading:
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

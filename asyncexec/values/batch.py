@@ -1,0 +1,136 @@
+"""Arrow arrays together with their PostgreSQL types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from asyncexec.errors import PlanError, ResourceError, suggest
+from asyncexec.values.types import Column, Columns, PgType, unify
+
+Indices = npt.NDArray[np.integer[Any]]
+
+# The most rows that a node puts in a batch of its own making.
+BATCH_ROWS = 65_536
+
+
+class Vector(NamedTuple):
+    """One column's values, in `type.storage`."""
+
+    type: PgType
+    array: pa.Array
+
+    def take(self, indices: Indices | pa.Array) -> Vector:
+        return Vector(self.type, self.array.take(indices))
+
+
+class Batch:
+    """What flows between nodes. Unlike a RecordBatch, it can be renamed or retyped for free."""
+
+    __slots__ = ("arrays", "columns", "num_rows")
+
+    def __init__(self, columns: Columns, arrays: Sequence[pa.Array], num_rows: int) -> None:
+        self.columns = columns
+        self.arrays = arrays
+        self.num_rows = num_rows
+
+    @classmethod
+    def nulls(cls, columns: Columns, num_rows: int = 0) -> Batch:
+        return cls(columns, [pa.nulls(num_rows, c.type.storage) for c in columns], num_rows)
+
+    @classmethod
+    def of(cls, names: Sequence[str], vectors: Sequence[Vector], num_rows: int) -> Batch:
+        columns = tuple(Column(n, v.type) for n, v in zip(names, vectors, strict=True))
+        return cls(columns, [vector.array for vector in vectors], num_rows)
+
+    @classmethod
+    def concat(cls, batches: Sequence[Batch]) -> Batch:
+        if len(batches) == 1:
+            return batches[0]
+        columns = batches[0].columns
+        for batch in batches:
+            columns = unify_columns(columns, batch.columns, "batches of one node")
+        try:
+            arrays = [pa.concat_arrays(p) for p in zip(*(b.arrays for b in batches), strict=True)]
+        except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
+            raise ResourceError(
+                "a sort, join or aggregate can hold at most 2 GiB of one text or array column"
+            ) from error
+        return cls(columns, arrays, sum(batch.num_rows for batch in batches))
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    def vector(self, position: int) -> Vector:
+        return Vector(self.columns[position].type, self.arrays[position])
+
+    def named(self, name: str) -> Vector:
+        return self.vector(find_column(self.columns, name))
+
+    def slice(self, start: int, count: int | None = None) -> Batch:
+        start = min(start, self.num_rows)
+        available = self.num_rows - start
+        count = available if count is None else min(count, available)
+        if count == self.num_rows:
+            return self
+        return Batch(self.columns, [array.slice(start, count) for array in self.arrays], count)
+
+    def take(self, indices: Indices) -> Batch:
+        positions = pa.array(indices)
+        return Batch(self.columns, [array.take(positions) for array in self.arrays], len(indices))
+
+    def beside(self, other: Batch) -> Batch:
+        assert self.num_rows == other.num_rows
+        return Batch(self.columns + other.columns, [*self.arrays, *other.arrays], self.num_rows)
+
+
+def find_column(columns: Columns, name: str) -> int:
+    positions = [i for i, column in enumerate(columns) if column.name == name]
+    if len(positions) > 1:
+        raise PlanError(
+            f'column reference "{name}" is ambiguous',
+            sqlstate="42702",
+            hint="Give one of the columns another name.",
+        )
+    if not positions:
+        names = (column.name for column in columns)
+        raise PlanError(f'column "{name}" does not exist{suggest(name, names)}', sqlstate="42703")
+    return positions[0]
+
+
+def unify_columns(first: Columns, second: Columns, sources: str) -> Columns:
+    """Columns that hold the rows of both, under the names of `first`."""
+    if first is second or first == second:
+        return first
+    if len(first) != len(second):
+        raise count_mismatch(sources, [c.name for c in first], [c.name for c in second])
+    unified = []
+    for ours, theirs in zip(first, second, strict=True):
+        common = unify(ours.type, theirs.type)
+        if common is None:
+            raise PlanError(
+                f'{sources} differ in the type of column "{ours.name}": '
+                f"{ours.type} and {theirs.type}",
+                sqlstate="42804",
+                hint="Cast the column to one type in each of them.",
+            )
+        unified.append(Column(ours.name, common))
+    result = tuple(unified)
+    return first if result == first else result
+
+
+def count_mismatch(sources: str, first: Sequence[str], second: Sequence[str]) -> PlanError:
+    return PlanError(
+        f"{sources} differ in their number of columns: "
+        f"{len(first)} ({', '.join(first)}) and {len(second)} ({', '.join(second)})",
+        sqlstate="42601",
+    )

@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Makes .venv with the package built in it, and installs whatever that needs.
+# Usage: scripts/setup.sh [EXTRAS], where EXTRAS is a list such as test,lint.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+apt_install() {
+  command -v apt-get >/dev/null || return 1
+  local as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
+}
+
+conda_install() {
+  local tool
+  tool=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+  "$tool" create --yes --quiet --prefix "$PWD/.postgres" --override-channels --channel conda-forge "$@"
+}
+
+has_compiler() {
+  command -v cc >/dev/null &&
+    [ -e "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ]
+}
+
+has_postgres() {
+  [ ! -d .postgres/bin ] || export ASYNCEXEC_POSTGRES_BIN=${ASYNCEXEC_POSTGRES_BIN:-$PWD/.postgres/bin}
+  .venv/bin/python -c 'from asyncexec.testing import Cluster; Cluster()' 2>/dev/null
+}
+
+command -v "$python" >/dev/null || apt_install python3
+"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+  echo "asyncexec needs Python 3.11 or later; name one with PYTHON=..." >&2
+  exit 1
+}
+has_compiler || apt_install gcc python3-dev ||
+  echo "No C compiler could be installed, so the decoder will be the slow one." >&2
+if [ ! -x .venv/bin/pip ]; then
+  "$python" -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+  "$python" -m venv .venv
+fi
+.venv/bin/pip install --quiet --editable ".${1:+[$1]}"
+
+if ! has_postgres; then
+  # Root runs the server as another user, who may not be able to read this directory.
+  if [ "$(id -u)" = 0 ]; then
+    apt_install postgresql || conda_install postgresql || true
+  else
+    conda_install postgresql || apt_install postgresql || true
+  fi
+  has_postgres || {
+    echo "Install PostgreSQL 14 or later, or set ASYNCEXEC_POSTGRES_BIN to its bin directory." >&2
+    exit 1
+  }
+fi
