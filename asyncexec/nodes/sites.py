@@ -11,7 +11,7 @@ from asyncexec.nodes.base import Input, Node, Operator, inputs_of, is_built_in
 from asyncexec.runtime.stats import NodeStats
 
 MAX_DEPTH = 100
-MAX_NODES = 100_000
+MAX_NODES = 30_000
 # Past this many, children that a user's node makes up share their statistics.
 _MAX_MADE_UP_CHILDREN = 1000
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncexec.postgres import messages
+from asyncexec.postgres.decoder import skip_rows
 from asyncexec.postgres.decoder.contract import CorruptData
 
 
@@ -88,7 +89,7 @@ class Flight:
 
     def receive_rows(self, data: bytes, offset: int) -> int:
         if self.ignored:
-            end = _skip_rows(data, offset)
+            end = skip_rows(data, offset)
         elif (sink := self._step().sink) is None:
             return offset
         else:
@@ -96,7 +97,7 @@ class Flight:
                 end = sink.feed(data, offset)
             except Exception as error:
                 self.reject(error)
-                end = _skip_rows(data, offset)
+                end = skip_rows(data, offset)
         self.bytes_received += end - offset
         return end
 
@@ -157,13 +158,3 @@ class Flight:
                 step.sink.describe(fields or ())
             except Exception as error:
                 self.reject(error)
-
-
-def _skip_rows(data: bytes, offset: int) -> int:
-    size = len(data)
-    while size - offset >= 5 and data[offset] == messages.DATA_ROW:
-        end = offset + 1 + int.from_bytes(data[offset + 1 : offset + 5])
-        if not offset + 5 <= end <= size:
-            break
-        offset = end
-    return offset

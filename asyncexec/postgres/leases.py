@@ -66,6 +66,7 @@ class Leases:
         self._leases: dict[Pool, Lease] = {}
         self._claims: dict[Pool, int] = {}
         self._reservation: asyncio.Task[None] | None = None
+        self._gave_way = False
         self._nested: set[Leases] = set()
         self._parent = _enclosing.get()
         if self._parent is not None:
@@ -167,6 +168,7 @@ class Leases:
                     await lease.take_place()
             except TimeoutError:
                 if self._deadlocked(lease):
+                    self._gave_way = True  # so that the others in the cycle need not
                     raise ResourceError(
                         "every connection to a database is held by a query that waits for this one",
                         sqlstate="40P01",
@@ -175,6 +177,8 @@ class Leases:
                     ) from None
 
     def _waits(self) -> Iterator[Lease]:
+        if self._gave_way:
+            return
         yield from (one for one in self._leases.values() if one.requested and not one.granted)
         for nested in self._nested:
             yield from nested._waits()

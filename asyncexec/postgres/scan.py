@@ -37,7 +37,7 @@ class Request:
     settings: Settings
     fetch_size: int | None
     prefetch: int
-    compared: bool  # a node above needs collations and enum labels
+    compared: bool  # a node above needs to know its collations
     writes: bool  # it must not commit before the query has succeeded
     describe_only: bool  # only its columns are wanted
     drains: bool  # nobody reads its rows before the last has come
@@ -59,7 +59,8 @@ class Scan:
         self._lease = lease
         self._spool = spool
         self._stats = stats
-        self._declared_oids = tuple(map(_declared_oid, request.args))
+        declared = tuple(map(_declared_oid, request.args))
+        self._declared_oids = declared if any(declared) else ()
         self._key = (request.sql, self._declared_oids, request.settings)
         self._preparations = 0
         self._asks_collations = request.compared
@@ -166,7 +167,7 @@ class Scan:
             collations = (
                 orders.ask_collations(statement, shape.subquery) if shape.is_query else None
             )
-        if self._request.compared and statement.enum_oids:
+        if statement.enum_oids:
             labels = orders.ask_labels(statement)
         self._collations = collations
 

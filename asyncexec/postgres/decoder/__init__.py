@@ -10,9 +10,9 @@ from asyncexec.values.types import PgType
 
 
 @cache
-def _implementation() -> Callable[[Sequence[PgType]], Decoder]:
+def _implementation() -> tuple[Callable[[Sequence[PgType]], Decoder], Callable[[bytes, int], int]]:
     try:
-        from asyncexec.postgres.decoder._compiled import CompiledDecoder
+        from asyncexec.postgres.decoder._compiled import CompiledDecoder, skip_rows
     except ImportError:
         warnings.warn(
             "asyncexec was installed without its compiled decoder, so large results are read "
@@ -20,9 +20,14 @@ def _implementation() -> Callable[[Sequence[PgType]], Decoder]:
             RuntimeWarning,
             stacklevel=1,
         )
-        return plain.PlainDecoder
-    return CompiledDecoder
+        return plain.PlainDecoder, plain.skip_rows
+    return CompiledDecoder, skip_rows
 
 
 def new_decoder(types: Sequence[PgType]) -> Decoder:
-    return _implementation()(types)
+    return _implementation()[0](types)
+
+
+def skip_rows(data: bytes, offset: int) -> int:
+    """The offset after the whole DataRows that start at `offset`."""
+    return _implementation()[1](data, offset)

@@ -439,6 +439,17 @@ cdef object take_column(Column *column, object storage):
     return array
 
 
+def skip_rows(bytes data not None, size_t offset):
+    cdef const uint8_t *p = <const uint8_t *><const char *>data
+    cdef size_t size, end = len(data)
+    while offset < end and end - offset >= 5 and p[offset] == c'D':
+        size = load32(p + offset + 1)
+        if not 4 <= size < end - offset:
+            break
+        offset += 1 + size
+    return offset
+
+
 @cython.final
 cdef class CompiledDecoder:
     """See `contract.Decoder`."""

@@ -87,6 +87,15 @@ class PlainDecoder:
                 self._text_size += sum(map(len, texts))
 
 
+def skip_rows(data: bytes, offset: int) -> int:
+    while len(data) - offset >= 5 and data[offset] == ord("D"):
+        size: int = _INT32.unpack_from(data, offset + 1)[0]
+        if not 4 <= size < len(data) - offset:
+            break
+        offset += 1 + size
+    return offset
+
+
 def _split(data: bytes, offset: int, count: int) -> list[bytes | None]:
     fields: list[bytes | None] = []
     for _ in range(count):

@@ -1,0 +1,140 @@
+import asyncio
+import gc
+import itertools
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import asyncpg
+import pytest
+import uvloop
+
+import asyncexec
+from asyncexec.testing import Cluster, Link
+from tests.support import Oracle, Server, spool_files
+
+LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.new_event_loop}
+SCHEMA = (Path(__file__).parent / "corpus" / "schema.sql").read_text()
+SHARD_KEYS = {
+    "customers": "id",
+    "orders": "customer_id",
+    "products": "id / 3",
+    "edges": "id",
+    "exotic": "id",
+    '"Odd ""Name"': "id",
+}
+
+_database_numbers = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--loop", choices=list(LOOPS), default="uvloop")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_loops: run on uvloop and on the standard loop")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    if item.get_closest_marker("both_loops"):
+        return LOOPS
+    return {config.option.loop: LOOPS[config.option.loop]}
+
+
+def keep_shard(number, count):
+    return "".join(
+        f"DELETE FROM {table} WHERE ({key}) % {count} <> {number};"
+        for table, key in SHARD_KEYS.items()
+    )
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster(settings={"autovacuum": "off", "jit": "off"}) as cluster:
+        uvloop.run(cluster.create_database("oracle", SCHEMA))
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def dsns(cluster):
+    """Three shards that together hold the oracle's rows."""
+
+    async def create():
+        return [
+            await cluster.create_database(f"shard{i}", SCHEMA + keep_shard(i, 3)) for i in range(3)
+        ]
+
+    created = uvloop.run(create())
+    gc.freeze()  # so that collecting after each test has little to look at
+    return created
+
+
+@pytest.fixture
+async def server(cluster):
+    """Watches the cluster, and fails a test that leaks a task, a backend, a file or an error."""
+    loop = asyncio.get_running_loop()
+    stray_errors = []
+    loop.set_exception_handler(lambda _, context: stray_errors.append(context))
+    watcher = Server(await asyncpg.connect(cluster.dsn()))
+    try:
+        yield watcher
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+        await watcher.until(lambda backends: not backends)
+        assert not spool_files()
+        gc.collect()
+        assert not stray_errors
+    finally:
+        await watcher.close()
+
+
+@pytest.fixture
+async def resources(server):
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def connect(resources, dsns):
+    """`await connect(shards, **options)` gives an executor that is closed after the test."""
+
+    async def opened(shards=None, **options):
+        return await resources.enter_async_context(asyncexec.connect(shards or dsns, **options))
+
+    return opened
+
+
+@pytest.fixture
+def link(resources):
+    async def opened(dsn, round_trip=0.0):
+        return await resources.enter_async_context(Link(dsn, round_trip=round_trip))
+
+    return opened
+
+
+@pytest.fixture
+def session(resources):
+    """`await session(dsn)` gives a plain asyncpg connection."""
+
+    async def opened(dsn):
+        connection = await asyncpg.connect(dsn, server_settings={"application_name": "test"})
+        resources.push_async_callback(connection.close)
+        return connection
+
+    return opened
+
+
+@pytest.fixture
+async def executor(connect):
+    return await connect()
+
+
+@pytest.fixture
+async def oracle(cluster, session):
+    return Oracle(await session(cluster.dsn("oracle")))
+
+
+@pytest.fixture
+def new_database(cluster):
+    async def create(script=""):
+        return await cluster.create_database(f"scratch{next(_database_numbers)}", script)
+
+    return create
