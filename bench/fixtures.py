@@ -16,7 +16,8 @@ SHARD = f"""
 CREATE TABLE narrow AS SELECT g AS a, g % 1000 AS b FROM generate_series(1, {ROWS_PER_SHARD}) g;
 CREATE TABLE mixed AS
 SELECT g::bigint AS id, g % 5000 AS customer, (g % 100003 / 100.0)::numeric(12, 2) AS total,
-       g / 8.0::float8 AS weight, timestamptz '2024-01-01 00:00+00' + g * interval '1 min' AS placed,
+       g / 8.0::float8 AS weight,
+       timestamptz '2024-01-01 00:00+00' + g * interval '1 min' AS placed,
        date '2024-01-01' + g % 365 AS due, (ARRAY['open', 'paid', 'shipped'])[1 + g % 3] AS status,
        'note for order ' || g AS note, g % 4 = 0 AS gift, md5(g::text)::uuid AS reference
 FROM generate_series(1, {ROWS_PER_SHARD // 4}) g;

@@ -10,6 +10,7 @@ import uvloop
 
 import asyncexec
 from asyncexec.nodes import Append, ForeignScan
+from bench.harness import median
 
 # Allocators do not repeat themselves to the byte.
 NOISE = 1.02
@@ -41,8 +42,9 @@ async def run(fixtures, report):
     dsns = await fixtures.large_shards()
     context, loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        small_rows, _, small = await loop.run_in_executor(pool, measure, dsns, 1)
-        large_rows, idle, large = await loop.run_in_executor(pool, measure, dsns, 10)
+        runs = [await loop.run_in_executor(pool, measure, dsns, n) for n in (1, 10) * 3]
+    small_rows, _, small = map(median, zip(*runs[::2], strict=True))
+    large_rows, idle, large = map(median, zip(*runs[1::2], strict=True))
     assert (small_rows, large_rows) == (4_000_000, 40_000_000)
     report.section("Streaming to a slow consumer: peak resident memory")
     report.row("40M rows: 4M rows", f"{large:.1f} MB", f"{small:.1f} MB", large / small, NOISE)

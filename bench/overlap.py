@@ -88,7 +88,7 @@ async def remote_cases(report, dsns, *, far):
                     "ours": partial(answer, default, total(scans)),
                     "baseline": partial(answer, baseline, total(scans, concurrent=False)),
                 }
-                seconds = await race(contenders, rounds=3, agree=int)
+                seconds = await race(contenders, rounds=3 if fetch_size is None else 1, agree=int)
             mode = f"fetch_size {fetch_size}" if fetch_size else "streamed"
             target = 0.2 if limited and len(shards) > 1 else math.inf
             report.times(f"{layout}, {mode}, {rows:,} rows each", *seconds.values(), target)

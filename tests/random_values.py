@@ -43,7 +43,7 @@ def _date(rng):
 
 
 def _time(rng):
-    return f"{rng.randrange(24):02}:{rng.randrange(60):02}:{rng.randrange(60):02}.{rng.randrange(10**6):06}"
+    return "{:02}:{:02}:{:02}.{:06}".format(*map(rng.randrange, (24, 60, 60, 10**6)))
 
 
 def _or_infinite(make):
@@ -53,7 +53,8 @@ def _or_infinite(make):
 def _interval(rng):
     if rng.random() < 0.3:
         return rng.choice(["1 mon", "30 days", "720 hours", "-1 day +24 hours", "0"])
-    return f"{rng.randint(-99, 99):+} mons {rng.randint(-99, 99):+} days {rng.choice('+-')}{_time(rng)}"
+    months, days = rng.randint(-99, 99), rng.randint(-99, 99)
+    return f"{months:+} mons {days:+} days {rng.choice('+-')}{_time(rng)}"
 
 
 SCALARS = {

@@ -23,7 +23,8 @@ gift AND quantity > 4, gift OR quantity > 4, NOT gift, gift IS NOT FALSE, gift I
 quantity BETWEEN 2 AND 4, total NOT BETWEEN 1 AND 500, status IS DISTINCT FROM 'paid'
 total IS NULL, quantity IS NOT DISTINCT FROM product_id, gift = 'yes', NULL, 'x', true
 coalesce(total, 0), coalesce(status, 'none'), coalesce(quantity, id), nullif(quantity, 3)
-CASE WHEN gift THEN total WHEN quantity > 3 THEN 1 END, CASE status WHEN 'paid' THEN 'y' ELSE status END
+CASE WHEN gift THEN total WHEN quantity > 3 THEN 1 END
+CASE status WHEN 'paid' THEN 'y' ELSE status END
 CASE WHEN quantity <> 3 THEN 10 / (quantity - 3) END, quantity = 3 OR 10 / (quantity - 3) > 1
 placed > '2024-06-01 00:00+02', placed < 'infinity', reference = 'c4ca4238a0b923820dcc509a6f75849b'
 """.strip().splitlines()

@@ -180,8 +180,9 @@ async def test_names_are_those_that_the_server_gives(oracle):
     sql = """SELECT id, o.id, 1, 1::int, id::text, '1'::int::text, lower(status), id + 1, ARRAY[1],
              (ARRAY[1])[1], ROW(1), coalesce(1), nullif(1, 2), greatest(1), current_date, true,
              localtime(2), CASE WHEN gift THEN 1 END, CASE WHEN gift THEN 1 ELSE id END, (o).id,
-             EXISTS (SELECT), (SELECT 1 AS x), ARRAY(SELECT 1), 1 IN (SELECT 1), extract(year FROM placed),
-             status COLLATE "C", placed AT TIME ZONE 'UTC', trim(status), interval '1 day' FROM orders o"""
+             EXISTS (SELECT), (SELECT 1 AS x), ARRAY(SELECT 1), 1 IN (SELECT 1),
+             extract(year FROM placed), status COLLATE "C", placed AT TIME ZONE 'UTC',
+             trim(status), interval '1 day' FROM orders o"""
     for statement in (sql, "VALUES (1, 2) UNION SELECT 3, 4"):
         attributes = (await oracle.connection.prepare(statement)).get_attributes()
         assert outline(statement).column_names == tuple(a.name for a in attributes)

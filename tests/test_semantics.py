@@ -109,7 +109,8 @@ async def test_aggregates_have_postgresqls_digits(executor, oracle, pieces, grou
     [t for t in random_values.SCALARS if t.startswith(("int2", "int4", "int8", "numeric"))],
 )
 async def test_sums_are_exact(executor, oracle, pieces, type_name):
-    source = f"SELECT id % 40 AS g, c0 FROM ({random_values.table(random.Random(6), [type_name], 200)}) t"
+    values = random_values.table(random.Random(6), [type_name], 200)
+    source = f"SELECT id % 40 AS g, c0 FROM ({values}) t"
     scans = Append([ForeignScan("s0", source)] * 2)
     plan = Aggregate(scans, ["g"], {name: (name, "c0") for name in ("sum", "avg")})
     sql = f"SELECT g, sum(c0), avg(c0) FROM ({source} UNION ALL {source}) t GROUP BY g"
@@ -193,7 +194,8 @@ async def test_a_real_collation_groups_by_bytes_but_does_not_sort_by_them(execut
 
 async def test_a_changed_collation_or_enum_is_noticed(connect, new_database, session):
     dsn = await new_database(
-        "CREATE TYPE e AS ENUM ('z', 'a'); CREATE TABLE t AS SELECT 'x' AS s, unnest('{a,z}'::e[]) AS v"
+        "CREATE TYPE e AS ENUM ('z', 'a');"
+        "CREATE TABLE t AS SELECT 'x' AS s, unnest('{a,z}'::e[]) AS v"
     )
     executor, admin = await connect([dsn]), await session(dsn)
     plan = Sort(ForeignScan("s0", "SELECT v, s FROM t"), ["v", "s"])

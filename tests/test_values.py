@@ -28,7 +28,8 @@ async def test_rows_are_asyncpgs(executor, oracle, table):
 
 async def test_other_types_come_as_psql_prints_them(select):
     result = await select(
-        "'10.0.0.2'::inet, int4range(1, 5), (3, 'a,b')::dimensions, ROW(1, 'x'), ARRAY['::1'::inet],"
+        "'10.0.0.2'::inet, int4range(1, 5), (3, 'a,b')::dimensions, ROW(1, 'x'),"
+        "ARRAY['::1'::inet],"
         "'orders'::regclass, '101'::varbit, pg_sleep(0), makeaclitem(0, 10, 'SELECT', false)"
     )
     assert result.rows() == [

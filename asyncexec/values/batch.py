@@ -68,7 +68,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return sum(array.get_total_buffer_size() for array in self.arrays)
 
     def vector(self, position: int) -> Vector:
         return Vector(self.columns[position].type, self.arrays[position])

@@ -68,6 +68,8 @@ for _exponent in range(1, 39):
     POWERS_OF_TEN[_exponent] = POWERS_OF_TEN[_exponent - 1] * 10
 
 cdef object allocate_buffer = pa.allocate_buffer
+# Arrow's default pool keeps freed pages for a while, which doubled the memory of a stream.
+cdef object memory_pool = pa.system_memory_pool()
 cdef object from_buffers = pa.Array.from_buffers
 
 cdef struct Column:
@@ -308,7 +310,7 @@ cdef inline void put_bit(Column *column, uint8_t bit) noexcept nogil:
         column.values[column.count >> 3] = bit
 
 
-cdef inline Status put(Column *column, const uint8_t *p, int32_t size) noexcept nogil:
+cdef Status put(Column *column, const uint8_t *p, int32_t size) noexcept nogil:
     """Append one value, whose `size` bytes are known to be there; -1 is NULL."""
     cdef Codec codec = column.codec
     cdef int64_t row = column.count, big
@@ -381,13 +383,23 @@ cdef inline Status put_next(Column *column, const uint8_t **at, const uint8_t *e
     if size < -1 or size > end - p:
         return BAD_LENGTH
     at[0] = p + size if size > 0 else p
-    return put(column, p, size)
+    # The commonest values are spared the call.
+    if column.count == column.capacity:
+        return put(column, p, size)
+    if column.codec == WORD32 and size == 4:
+        (<uint32_t *>column.values)[column.count] = load32(p)
+    elif column.codec == WORD64 and size == 8:
+        (<uint64_t *>column.values)[column.count] = load64(p)
+    else:
+        return put(column, p, size)
+    column.count += 1
+    return OK
 
 
 cdef object copy_out(const uint8_t *source, int64_t size):
-    """The scratch space is reused, and Arrow's pool recycles the copy without page faults."""
+    """A copy has no room to spare, and the scratch space stays in the processor's cache."""
     cdef Py_buffer view
-    copy = allocate_buffer(size)
+    copy = allocate_buffer(size, memory_pool)
     if size:
         PyObject_GetBuffer(copy, &view, PyBUF_WRITABLE)
         memcpy(view.buf, source, size)
