@@ -95,6 +95,13 @@ class ClosedError(Error):
     """The executor or the stream is closed."""
 
 
+class StaleCatalog(PlanError):
+    """A plan no longer fits the shards. The executor plans again, so users seldom see it."""
+
+    def __init__(self, message: str = "a table changed while the query was starting") -> None:
+        super().__init__(message, sqlstate="0A000")
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest known one, or else the choices."""
     choices = list(known)

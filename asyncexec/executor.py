@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Generator
-from functools import partial as bind
+from time import monotonic
 from typing import Any, Self
-from weakref import WeakSet
 
 import pyarrow as pa
 
-from asyncexec import explain
-from asyncexec.catalog import options as checks
+from asyncexec.call import Call, Shared
+from asyncexec.catalog import checks
 from asyncexec.catalog.config import ShardsArgument, read_config
 from asyncexec.catalog.shards import Shards, find_shard
-from asyncexec.errors import ClosedError, PlanError, UnsupportedError
+from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.nodes.base import Node
-from asyncexec.nodes.foreign_scan import ForeignScan
-from asyncexec.nodes.query import Environment, Query
-from asyncexec.nodes.sites import Site
-from asyncexec.result import Result, Stream
-from asyncexec.runtime.tasks import Tasks
+from asyncexec.result import Result, Row, Stream
 
 
 def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
@@ -29,38 +24,27 @@ def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
     `shards` is a list of DSNs (named s0, s1, …), a dict from name to a DSN or to
     `{"dsn": …, "schema": …}`, or the path of a TOML file. docs/api.md lists the options.
     """
-    specs, checked = read_config(shards, options)
-    everything = Shards(specs, checked)
-    return Executor(_Shared(everything), Environment(everything.by_name, checked, Tasks()))
-
-
-class _Shared:
-    """What an executor shares with those that `only` makes of it."""
-
-    def __init__(self, shards: Shards) -> None:
-        self.shards = shards
-        self.queries: WeakSet[Query] = WeakSet()
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.closing: asyncio.Task[None] | None = None
+    return Executor(Shared(Shards(*read_config(shards, options))), None)
 
 
 class Executor:
     """Runs queries over the shards. Many tasks may use one at once, all on one event loop."""
 
-    def __init__(self, shared: _Shared, environment: Environment, *, owner: bool = True) -> None:
+    def __init__(self, shared: Shared, only: tuple[str, ...] | None) -> None:
         self._shared = shared
-        self._environment = environment
-        self._owner = owner
+        self._only = only
 
     @property
     def shards(self) -> list[str]:
-        return list(self._environment.shards)
+        return list(self._shared.shards.by_name if self._only is None else self._only)
 
     def only(self, *names: str) -> Executor:
         """This executor, restricted to some shards. It shares connections and needs no close."""
-        ours = self._environment
-        shards = {name: find_shard(ours.shards, name) for name in names}
-        return Executor(self._shared, Environment(shards, ours.options, ours.tasks), owner=False)
+        # With discovery a name may be new, which its first query will find out.
+        if self._only is not None or not self._shared.shards.options.discover:
+            for name in names:
+                find_shard(dict.fromkeys(self.shards), name)
+        return Executor(self._shared, tuple(dict.fromkeys(names)))
 
     async def run(
         self,
@@ -70,12 +54,8 @@ class Executor:
         timeout: float | None = None,
         partial: bool = False,
     ) -> Result:
-        """All the rows of a query."""
-        running = await self._start(query, args, timeout, partial)
-        try:
-            return Result(running, [batch async for batch in running.output])
-        finally:
-            await running.close()
+        """All the rows of a plan or of SQL, in which `args` are $1, $2, …"""
+        return await _collect(self._call(query, args, timeout, partial))
 
     def stream(
         self,
@@ -87,7 +67,7 @@ class Executor:
         numeric: pa.DataType | None = None,
     ) -> Stream:
         """The rows as they come. `numeric` is the type for numerics with no scale, else text."""
-        return Stream(bind(self._start, query, args, timeout, partial), numeric)
+        return Stream(self._call(query, args, timeout, partial), numeric)
 
     async def explain(
         self,
@@ -99,24 +79,50 @@ class Executor:
         partial: bool = False,
     ) -> str:
         """The plan as text. With `analyze` the query is run, and its rows are thrown away."""
-        if not checks.flag("analyze", analyze):
-            root = Site.of(self._plan(query, args))
-            for site in root.walk():
-                if isinstance(site.node, ForeignScan):
-                    find_shard(self._environment.shards, site.node.shard)
-            return explain.render(root, None)
-        running = await self._start(query, args, timeout, partial)
-        try:
-            async for _ in running.output:
-                pass
-        finally:
-            await running.close()
-        return explain.render(running.root, running.stats)
+        return await self._call(query, args, timeout, partial).explain(
+            checks.flag("analyze", analyze)
+        )
+
+    async def plan(self, sql: str, /, *args: object, timeout: float | None = None) -> Node:
+        """Without `args`, they are given to `run` and prune nothing."""
+        return await self._call(sql, args, timeout, False).plan()
+
+    async def each(
+        self, sql: str, /, *args: object, timeout: float | None = None, partial: bool = False
+    ) -> Result:
+        """Run a statement as it is on every shard. The first column is `_shard`."""
+        if not isinstance(sql, str):
+            raise PlanError(f"each takes SQL, not {type(sql).__name__}")
+        call = self._call(sql, args, timeout, partial)
+        call.on_each_shard = True
+        return await _collect(call)
+
+    async def fetch(
+        self, query: Node | str, /, *args: object, timeout: float | None = None
+    ) -> list[Row]:
+        return (await self.run(query, *args, timeout=timeout)).rows()
+
+    async def fetchrow(
+        self, query: Node | str, /, *args: object, timeout: float | None = None
+    ) -> Row | None:
+        call = self._call(query, args, timeout, False)
+        call.first_row_only = True
+        return next(iter((await _collect(call)).rows()), None)
+
+    async def fetchval(
+        self, query: Node | str, /, *args: object, column: int = 0, timeout: float | None = None
+    ) -> Any:
+        row = await self.fetchrow(query, *args, timeout=timeout)
+        return None if row is None else row[column]
+
+    async def refresh(self) -> None:
+        """Discover the shards again, and forget the catalog and every plan."""
+        await self._shared.refresh(monotonic())
 
     async def close(self) -> None:
         """Stop every query and close every connection."""
         shared = self._shared
-        if not self._owner:
+        if self._only is not None:
             return
         if shared.closing is None:
             shared.closing = asyncio.create_task(self._shut_down(), name="asyncexec close")
@@ -126,7 +132,13 @@ class Executor:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        self._check_usable()
+        self._shared.check_usable()
+        if self._shared.undiscovered:
+            try:
+                await self.refresh()
+            except BaseException:
+                await self.close()
+                raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -135,41 +147,32 @@ class Executor:
     def __repr__(self) -> str:
         return f"<Executor shards={self.shards}>"
 
+    def _call(
+        self, query: Node | str, args: tuple[object, ...], timeout: float | None, partial: bool
+    ) -> Call:
+        limit = (
+            self._shared.shards.options.timeout
+            if timeout is None
+            else checks.seconds("timeout", timeout)
+        )
+        return Call(self._shared, self._only, query, args, limit, checks.flag("partial", partial))
+
     async def _shut_down(self) -> None:
+        shards = self._shared.shards
         for query in list(self._shared.queries):
             query.abort(ClosedError("the executor was closed"))
-        await self._environment.tasks.wait()
-        await asyncio.gather(*(pool.close() for pool in self._shared.shards.pools.values()))
+        for pool in shards.pools.values():
+            pool.closed = True
+        await shards.tasks.wait()
+        await asyncio.gather(*(pool.close() for pool in shards.pools.values()))
 
-    def _check_usable(self) -> None:
-        shared = self._shared
-        if shared.closing is not None:
-            raise ClosedError("the executor is closed")
-        shared.loop = shared.loop or asyncio.get_running_loop()
-        if shared.loop is not asyncio.get_running_loop():
-            raise ClosedError("the executor belongs to another event loop; connect on this one")
 
-    def _plan(self, query: Node | str, args: tuple[object, ...]) -> Node:
-        if isinstance(query, str):
-            raise UnsupportedError("SQL over all shards is not planned yet; build a plan of nodes")
-        if not isinstance(query, Node):
-            raise PlanError(f"a query is a plan or SQL, not {type(query).__name__}")
-        if args:
-            raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
-        return query
-
-    async def _start(
-        self, query: Node | str, args: tuple[object, ...], timeout: float | None, partial: bool
-    ) -> Query:
-        self._check_usable()
-        environment = self._environment
-        running = Query(
-            self._plan(query, args),
-            environment,
-            timeout=environment.options.timeout
-            if timeout is None
-            else checks.seconds("timeout", timeout),
-            partial=checks.flag("partial", partial),
-        )
-        self._shared.queries.add(running)
-        return running
+async def _collect(call: Call) -> Result:
+    while True:
+        query = await call.start()
+        try:
+            return Result(query, [batch async for batch in query.output])
+        except Error as error:
+            await call.recover(error)
+        finally:
+            await query.close()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
+from asyncexec.call import Call
 from asyncexec.errors import Error, PlanError
 from asyncexec.nodes.base import column_names
-from asyncexec.nodes.local_scan import LocalScan
 from asyncexec.nodes.query import Query
 from asyncexec.postgres.python_values import columns_to_python
 from asyncexec.runtime.stats import QueryStats
@@ -103,8 +103,9 @@ class Stream:
     Entering starts the query. Leaving stops it, and may happen in another task.
     """
 
-    def __init__(self, start: Callable[[], Awaitable[Query]], numeric: pa.DataType | None) -> None:
-        self._start = start
+    def __init__(self, call: Call, numeric: pa.DataType | None) -> None:
+        self._call = call
+        self._given_any = self._left = False
         self._export = Exporter(numeric)
         self._query: Query | None = None
         self._exhausted = False
@@ -112,9 +113,9 @@ class Stream:
     async def __aenter__(self) -> Self:
         if self._query is not None:
             raise PlanError("a stream can be entered only once")
-        self._query = query = await self._start()
+        self._query = query = await self._call.start()
         try:
-            if self._planned_names() is None and self._runs_unaided():
+            if self._planned_names() is None and not query.aided:
                 while query.columns is None and not query.stopped:
                     await query.changed.wait()
         except BaseException:
@@ -123,6 +124,7 @@ class Stream:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._left = True
         await self._entered.close()
 
     @property
@@ -145,18 +147,24 @@ class Stream:
         return self
 
     async def __anext__(self) -> pa.RecordBatch:
-        query = self._entered
-        try:
-            while not self._exhausted:
+        while not self._exhausted:
+            query = self._entered
+            try:
                 batch = await anext(query.output, None)
                 if batch is None:
                     self._exhausted = True
                 elif batch.num_rows:
+                    self._given_any = True
                     return self._export(batch)
-        except Exception:
-            await query.close()
-            raise
-        await query.close()
+            except Exception as error:
+                await query.close()
+                if self._given_any or not isinstance(error, Error):
+                    raise
+                await self._call.recover(error)
+                self._query = await self._call.start()
+                if self._left:  # by another task, meanwhile
+                    await self._query.close()
+        await self._entered.close()
         raise StopAsyncIteration
 
     @property
@@ -167,10 +175,3 @@ class Stream:
 
     def _planned_names(self) -> Sequence[str] | None:
         return column_names(self._entered.root.node)
-
-    def _runs_unaided(self) -> bool:
-        """Whether the first batch can come without the application's help."""
-        query = self._entered
-        return not query.open_ended and not any(
-            isinstance(site.node, LocalScan) and site.waits for site in query.root.walk()
-        )

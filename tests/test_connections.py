@@ -1,6 +1,7 @@
 """Leases, sharing, snapshots and freedom from deadlock."""
 
 import asyncio
+import datetime
 import random
 import tempfile
 
@@ -13,6 +14,7 @@ from asyncexec.nodes import (
     ForeignScan,
     HashJoin,
     Limit,
+    LocalScan,
     MergeAppend,
     NestedLoop,
     Node,
@@ -28,6 +30,7 @@ from tests.support import (
     eventually,
     first_column,
     gather,
+    integers,
     series,
     spool_files,
 )
@@ -175,17 +178,42 @@ async def test_a_query_inside_a_node_of_another(connect, server):
     assert len(await server.backends()) == 1
 
 
-async def test_scans_that_cannot_be_foreseen_fail_rather_than_hang(connect):
+async def test_scans_that_cannot_be_foreseen_get_the_spare_connection(connect, server):
     executor = await connect(pool_size=1)
 
     def crossing(mine, theirs):
         children = [ForeignScan(mine, "SELECT 1 AS a FROM pg_sleep(0.1)"), MadeUp([theirs])]
         return executor.run(Append(children, concurrent=False), timeout=20)
 
-    outcomes = await asyncio.gather(
-        crossing("s0", "s1"), crossing("s1", "s0"), return_exceptions=True
-    )
-    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["ResourceError", "Result"]
+    results = await asyncio.gather(crossing("s0", "s1"), crossing("s1", "s0"))
+    assert [result.rowcount for result in results] == [2, 2]
+    await server.until(lambda backends: len(backends) == 2)
+
+
+async def test_a_plan_that_waits_for_the_query_that_it_blocks(connect):
+    executor = await connect(pool_size=1)
+    gate = asyncio.Event()
+
+    async def fed():
+        yield integers([1])
+        await gate.wait()
+
+    lookup = ForeignScan("s0", "SELECT $1::int AS b", [Outer("a")])
+    async with executor.stream(NestedLoop(LocalScan(fed), lookup), timeout=20) as batches:
+        async for _ in batches:
+            assert (await executor.run(series(1, 1), timeout=20)).rowcount == 1
+            gate.set()
+
+
+async def test_a_query_inside_a_local_scan(connect):
+    executor = await connect(pool_size=1)
+
+    async def asking():
+        yield (await executor.run(series(1, 2))).to_arrow()
+
+    holding = Append([series(1, 1), series(2, 2)], concurrent=False)
+    for sides in [(LocalScan(asking), holding), (holding, LocalScan(asking))]:
+        assert (await executor.run(HashJoin(*sides, ["a"]), timeout=20)).rowcount == 2
 
 
 async def test_a_vacating_scan_spills_to_a_file_that_goes_with_the_query(connect, monkeypatch):
@@ -291,7 +319,7 @@ async def test_one_snapshot_of_each_database(connect, new_database, session, mod
     assert first_column(await executor.run(read)) == [2]
 
 
-@MODES
+@pytest.mark.parametrize("mode", [{}, {"fetch_size": 700}, {"writable": True}], ids=str)
 async def test_a_limit_in_one_branch_does_not_disturb_its_neighbours(connect, mode):
     executor = await connect(**mode)
     limited = Limit(ForeignScan("s0", ENDLESS), 1)
@@ -300,54 +328,18 @@ async def test_a_limit_in_one_branch_does_not_disturb_its_neighbours(connect, mo
         assert (await executor.run(total(plan), timeout=20)).rows() == [(200_001, 20_000_100_001)]
 
 
+async def test_a_slow_request_sent_ahead_does_not_hold_up_a_neighbours_turns(connect):
+    executor = await connect(fetch_size=10, prefetch=1)
+    sql = "SELECT a FROM generate_series(1, 99) a, pg_sleep(CASE WHEN a > 20 THEN 60 ELSE 0 END)"
+    plan = Append([Limit(ForeignScan("s0", sql), 20), series(21, 1000)])
+    assert (await executor.run(total(plan), timeout=20)).rows() == total_of(1000)
+
+
 async def test_a_slow_scan_that_is_no_longer_wanted_frees_a_shared_connection(executor):
     first_to_answer = Limit(Append([ForeignScan("s0", SLEEP), series(1, 1, "s1")]), 1)
     await executor.run(gather("SELECT 1"))
     result = await executor.run(Append([first_to_answer, series(2, 2)]), timeout=20)
     assert sorted(first_column(result)) == [1, 2]
-
-
-@pytest.mark.parametrize("statement", ["DELETE FROM orders", "CREATE TABLE t (a int)"])
-async def test_read_only_unless_writable(executor, statement):
-    with pytest.raises(asyncexec.ShardError, match="writable=True") as raised:
-        await executor.run(ForeignScan("s0", statement))
-    assert raised.value.sqlstate == "25006"
-
-
-async def test_a_scan_cannot_lift_read_only_for_the_next(executor):
-    for lift in ("SET TRANSACTION READ WRITE", "DO $$ BEGIN COMMIT; END $$"):
-        plan = Append([ForeignScan("s0", lift), ForeignScan("s0", "DELETE FROM orders")])
-        with pytest.raises(asyncexec.ShardError):
-            await executor.run(plan)
-    for command in ("COMMIT", "/* a /* b */ */ ; end", "COPY orders TO STDOUT"):
-        with pytest.raises(asyncexec.PlanError, match="manages the session"):
-            ForeignScan("s0", command)
-    assert first_column(await executor.run(ForeignScan("s0", "SELECT count(*) > 0 FROM orders")))[0]
-
-
-@MODES
-async def test_writes_commit_only_if_the_query_succeeds(connect, new_database, mode):
-    dsn = await new_database("CREATE TABLE t (a int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
-    executor = await connect([dsn, dsn + "?application_name=other"], writable=True, **mode)
-
-    def insert(last, returning="RETURNING a"):
-        return ForeignScan("s0", f"INSERT INTO t SELECT generate_series(1, $1) {returning}", [last])
-
-    async def stored():
-        return first_column(await executor.run(ForeignScan("s1", "SELECT count(*) FROM t")))[0]
-
-    with pytest.raises(asyncexec.ShardError, match="division"):
-        await executor.run(
-            Append([insert(5), ForeignScan("s1", "SELECT 1 / 0 AS a")], concurrent=False)
-        )
-    assert await stored() == 0
-    assert (await executor.run(Limit(insert(200_000), 1))).rowcount == 1
-    assert await stored() == 200_000
-    with pytest.raises(asyncexec.ShardError) as raised:
-        await executor.run(insert(1))
-    assert (raised.value.sqlstate, raised.value.sql) == ("23505", "COMMIT")
-    assert (await executor.run(ForeignScan("s0", "DELETE FROM t WHERE a > 7"))).rowcount == 199_993
-    assert await stored() == 7
 
 
 async def test_settings_hold_for_the_statement_and_nothing_outlives_it(connect):
@@ -390,6 +382,15 @@ async def test_a_changed_table_is_noticed(connect, new_database, session, mode):
         assert (await executor.run(Append([scan, scan, scan]))).rows() == [row] * 3
     await admin.execute("ALTER TABLE t DROP b")
     assert (await executor.run(scan)).rows() == [("1",)]
+
+
+async def test_a_parameter_follows_its_columns_new_type(connect, new_database, session):
+    dsn = await new_database("CREATE TABLE t AS SELECT date '2020-01-01' AS at")
+    executor, admin = await connect([dsn], pool_size=1), await session(dsn)
+    scan = ForeignScan("s0", "SELECT 1 FROM t WHERE at >= $1", [datetime.datetime(2020, 1, 1, 12)])
+    assert (await executor.run(scan)).rowcount == 1
+    await admin.execute("ALTER TABLE t ALTER at TYPE timestamp")
+    assert (await executor.run(scan)).rowcount == 0
 
 
 async def test_prepared_statements_are_bounded(connect):

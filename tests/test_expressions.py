@@ -19,6 +19,7 @@ weight * 2, weight / 3 + total, id::float4 * weight::float4, weight::int, total:
 weight::numeric, total::float8, total::text, '5'::int + id, reference::text, gift::text
 total > 500, total = 77.17, quantity IN (1, 2, NULL), quantity NOT IN (1, 2), weight <= '12.5'
 status < 'paid', status || '-' || id, status LIKE 'p_id', status NOT LIKE '%o%', 'a%' LIKE 'a\\%'
+id::text LIKE quantity || '%', round(total, 1), round(total / 3), round(id, -1), abs(500 - total)
 gift AND quantity > 4, gift OR quantity > 4, NOT gift, gift IS NOT FALSE, gift IS UNKNOWN
 quantity BETWEEN 2 AND 4, total NOT BETWEEN 1 AND 500, status IS DISTINCT FROM 'paid'
 total IS NULL, quantity IS NOT DISTINCT FROM product_id, gift = 'yes', NULL, 'x', true

@@ -9,7 +9,16 @@ import traceback
 import pytest
 
 import asyncexec
-from asyncexec.nodes import Aggregate, Append, ForeignScan, HashJoin, Limit, Node
+from asyncexec.nodes import (
+    Aggregate,
+    Append,
+    ForeignScan,
+    HashJoin,
+    Limit,
+    MergeAppend,
+    Node,
+    Project,
+)
 from tests.support import (
     ENDLESS,
     SHARDS,
@@ -64,6 +73,13 @@ async def test_an_error_behind_unread_rows_still_stops_the_query(executor, serve
     with pytest.raises(asyncexec.ShardError, match="division"):
         await executor.run(plan, timeout=20)
     await server.assert_nothing_left()
+
+
+async def test_a_limit_does_not_delay_an_error_that_comes_before_any_row(executor):
+    slow, bad = ForeignScan("s0", SLEEP), ForeignScan("s1", MISSING)
+    for plan in (MergeAppend([slow, bad], ["a"]), HashJoin(bad, slow, ["a"])):
+        with pytest.raises(asyncexec.ShardError, match="missing"):
+            await executor.run(Limit(plan, 10), timeout=20)
 
 
 async def test_rows_before_an_error_are_given_and_a_limit_may_stop_short_of_it(executor):
@@ -134,6 +150,8 @@ async def test_a_satisfied_limit_frees_the_shards_before_its_rows_are_read(execu
 async def test_limit_zero_runs_nothing(executor):
     result = await executor.run(Limit(gather("SELECT name, pg_sleep(60) FROM customers"), 0))
     assert (result.columns, result.rows()) == (["name", "pg_sleep"], [])
+    share = Project(Aggregate(series(1, 5), aggregates={"n": ("count", "*")}), ["100 / n"])
+    assert (await executor.run(Limit(share, 0))).rows() == []
 
 
 async def test_a_timeout_stops_the_servers_while_the_reader_is_away(connect, server):

@@ -103,6 +103,14 @@ async def test_a_skewed_join_comes_in_bounded_batches(executor):
     assert (sum(sizes), max(sizes)) == (1500**2, 65_536)
 
 
+@pytest.mark.parametrize("args", [[0], [Outer("a")]], ids=["once", "lateral"])
+async def test_a_wide_value_comes_in_bounded_batches(executor, args):
+    left = ForeignScan("s0", "SELECT 0 AS a, repeat('x', 40000)")
+    right = ForeignScan("s1", "SELECT generate_series($1::int, 60000)", args)
+    async with executor.stream(NestedLoop(left, right)) as batches:
+        assert (await anext(batches)).nbytes < 16 << 20
+
+
 @pytest.mark.parametrize("key", ["g", "g * 1000003::int8", "md5(g::text)"])
 async def test_a_large_join(executor, key):
     def side(step):

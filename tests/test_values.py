@@ -6,6 +6,7 @@ import random
 import uuid
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -85,6 +86,9 @@ async def test_extreme_moments_survive_as_outer_values(executor):
 async def test_postgresqls_text_is_a_parameter_of_any_type(select):
     result = await select("$1::int + 1, $2::inet, $3::int[], $4::tier", "41", "::1", "{1,2}", "pro")
     assert result.rows() == [(42, "::1", [1, 2], "pro")]
+    assert first_column(await select("$1::interval", np.timedelta64(5000, "ns"))) == [
+        datetime.timedelta(microseconds=5)
+    ]
     hostile = "'; DROP TABLE orders; -- $2 \\"
     assert (await select("$1::text, $2::text[]", hostile, [hostile, "NULL", None])).rows() == [
         (hostile, [hostile, "NULL", None])

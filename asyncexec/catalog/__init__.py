@@ -1,1 +1,4 @@
-"""What the executor is told about its shards. Imports `postgres` and below."""
+"""What the executor knows of its shards: as it was told, and as it has read from them.
+
+Imports `postgres` and below.
+"""

@@ -1,20 +1,17 @@
 """Reads the arguments of `connect`, and the TOML file that they may name."""
 
 import os
-import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from asyncexec.catalog.checks import is_storable, keyed, read_dsn
 from asyncexec.catalog.options import Options
-from asyncexec.errors import ConfigurationError, suggest
+from asyncexec.errors import ConfigurationError
 from asyncexec.postgres.dsn import Dsn
 
 ShardsArgument = Sequence[str] | Mapping[str, str | Mapping[str, object]] | str | os.PathLike[str]
-
-_SHARD_KEYS = ("dsn", "schema")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 @dataclass(frozen=True)
@@ -57,29 +54,15 @@ def _read_file(path: str) -> dict[str, object]:
 
 
 def _read_shard(name: object, shard: object) -> ShardSpec:
-    if not isinstance(name, str) or not name or "\0" in name or "://" in name:
+    if not isinstance(name, str) or not name or not is_storable(name) or "://" in name:
         raise ConfigurationError("each shard's name must be text that is not empty and not a DSN")
     owner = f'shard "{name}"'
-    fields = shard if isinstance(shard, Mapping) else {"dsn": shard}
-    for key in fields:
-        if key not in _SHARD_KEYS:
-            raise ConfigurationError(
-                f'{owner} has an unknown key "{key}"{suggest(key, _SHARD_KEYS)}'
-            )
-    if "dsn" not in fields:
-        raise ConfigurationError(f'{owner} has no "dsn"')
+    fields = keyed(
+        owner, shard if isinstance(shard, Mapping) else {"dsn": shard}, ["dsn"], ["schema"]
+    )
     schema = fields.get("schema")
-    if schema is not None and (not isinstance(schema, str) or not schema or "\0" in schema):
+    if schema is not None and (
+        not isinstance(schema, str) or not schema or not is_storable(schema)
+    ):
         raise ConfigurationError(f"the schema of {owner} must be text that is not empty")
     return ShardSpec(name, read_dsn(fields["dsn"], owner), schema)
-
-
-def read_dsn(text: object, owner: str) -> Dsn:
-    def look_up(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            raise ConfigurationError(
-                f"the DSN of {owner} uses the environment variable {match[1]}, which is not set"
-            )
-        return os.environ[match[1]]
-
-    return Dsn.parse(_VARIABLE.sub(look_up, text) if isinstance(text, str) else text, owner)

@@ -1,11 +1,16 @@
 """The options of `connect`, checked."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from asyncexec.catalog.checks import flag, is_storable, names, read_dsn, seconds
+from asyncexec.catalog.discovery import Search, read_searches
+from asyncexec.catalog.placements import Placement, read_placements
 from asyncexec.errors import ConfigurationError, suggest
+from asyncexec.postgres.dsn import Dsn
 
 MAX_FETCH_SIZE = 2**31 - 1
 MAX_PREFETCH = 1024
@@ -24,6 +29,13 @@ class Options:
     connect_timeout: float = 5.0
     settings: tuple[tuple[str, str], ...] = ()
     writable: bool = False
+    replicated: frozenset[str] = frozenset()
+    placements: tuple[Placement, ...] = ()
+    discover: tuple[Search, ...] = ()
+    refresh_interval: float = 60.0
+    isolated: bool | None = None
+    evaluator: str | Dsn | Literal[False] | None = None
+    trusted_functions: frozenset[str] = frozenset()
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
@@ -32,18 +44,6 @@ class Options:
                 raise ConfigurationError(f'unknown option "{name}"{suggest(name, _CHECKS)}')
         # None asks for the default, so that callers can pass their own optional arguments on.
         return cls(**{k: _CHECKS[k](k, value) for k, value in given.items() if value is not None})
-
-
-def seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigurationError(f"{name} must be a number of seconds above zero, not {value!r}")
-    return float(value)
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigurationError(f"{name} must be True or False, not {value!r}")
-    return value
 
 
 def _whole_number(least: int, most: float = math.inf) -> Callable[[str, object], int]:
@@ -64,9 +64,17 @@ def _settings(name: str, value: object) -> tuple[tuple[str, str], ...]:
     for key, setting in value.items():
         if not isinstance(key, str) or not isinstance(setting, str | int | float):
             raise ConfigurationError(f"the setting {key!r} must be text, a number or a bool")
+        if not is_storable(f"{key}{setting}"):
+            raise ConfigurationError(f"the setting {key!r} has a NUL or is not valid Unicode")
         if key.lower() in _RESERVED_SETTINGS:
             raise ConfigurationError(f'the setting "{key}" is managed by the executor')
     return tuple((k, str(v).lower() if isinstance(v, bool) else str(v)) for k, v in value.items())
+
+
+def _evaluator(name: str, value: object) -> object:
+    if value is not False and not isinstance(value, str):
+        raise ConfigurationError(f"{name} must be a shard's name, a DSN or False")
+    return read_dsn(value, "the evaluator") if value and re.search(r"://|\$\{|=", value) else value
 
 
 _CHECKS: dict[str, Callable[[str, object], Any]] = {
@@ -77,4 +85,11 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "connect_timeout": seconds,
     "settings": _settings,
     "writable": flag,
+    "replicated": lambda name, value: frozenset(names(name, value)),
+    "placements": lambda name, value: read_placements(value),
+    "discover": lambda name, value: read_searches(value),
+    "refresh_interval": seconds,
+    "isolated": flag,
+    "evaluator": _evaluator,
+    "trusted_functions": lambda name, value: frozenset(names(name, value)),
 }

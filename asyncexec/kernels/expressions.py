@@ -124,6 +124,8 @@ class Rows:
             case "~~" | "!~~":
                 matches = operators.like(*map(self.evaluate, args))
                 return matches if name == "~~" else Vector(types.BOOL, pc.invert(matches.array))
+        if name.endswith("()"):
+            return operators.FUNCTIONS[name](*map(self.evaluate, args))
         if name.startswith("::"):
             return self._cast(self._value(args[0]), name.removeprefix("::"))
         if len(args) == 1:

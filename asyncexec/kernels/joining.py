@@ -12,9 +12,16 @@ from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 from asyncexec.values.types import Columns, PgType
 
 KINDS = ("inner", "left", "right", "full", "semi", "anti")
+_PIECE_BYTES = 8 << 20
 
 # Says which of some left rows, each beside a right row, belong together.
 Condition = Callable[[Batch, int], buffers.Mask]
+
+
+def piece_rows(left: Batch, right: Batch) -> int:
+    """How many pairs to make at a time. A wide value that is repeated must not fill memory."""
+    width = sum(a.nbytes // max(len(a), 1) for side in (left, right) for a in side.arrays)
+    return max(1, min(BATCH_ROWS, _PIECE_BYTES // max(width, 1)))
 
 
 class Matcher:
@@ -43,7 +50,7 @@ class Matcher:
             matched = self._sizes[groups] > 0
         else:
             matched = np.zeros(left.num_rows, bool)
-            for left_rows, right_rows in self._candidates(groups):
+            for left_rows, right_rows in self._candidates(groups, piece_rows(left, self._right)):
                 pairs = left.take(left_rows).beside(self._right.take(right_rows))
                 if self._condition is not None:
                     kept = np.flatnonzero(self._condition(pairs, len(left.columns)))
@@ -88,15 +95,15 @@ class Matcher:
             self._starts = np.cumsum(self._sizes) - self._sizes
         return self._index.find(keys_of(left, 0))
 
-    def _candidates(self, groups: Indices) -> Iterator[tuple[Indices, Indices]]:
+    def _candidates(self, groups: Indices, step: int) -> Iterator[tuple[Indices, Indices]]:
         """At least one piece, so that a faulty condition fails even when there are no rows."""
         sizes = self._sizes[groups]
         ends = np.cumsum(sizes)
         total = int(ends[-1]) if len(ends) else 0
         if not total:
             yield groups[:0], groups[:0]
-        for start in range(0, total, BATCH_ROWS):
-            stop = min(start + BATCH_ROWS, total)
+        for start in range(0, total, step):
+            stop = min(start + step, total)
             first, last = np.searchsorted(ends, [start, stop - 1], side="right")
             span = slice(first, last + 1)
             begins = ends[span] - sizes[span]

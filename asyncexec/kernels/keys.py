@@ -33,6 +33,8 @@ def equality_key(vector: Vector, subject: str) -> pa.Array:
             return _without_trailing_zeros(array)
         case Kind.ENUM:
             return array
+        case Kind.OTHER if pg_type.name == "regclass":
+            return array  # by name: the numbers mean nothing outside their own database
     return order_key(vector, subject)
 
 
@@ -120,7 +122,7 @@ def _interval_key(array: pa.Array) -> pa.Array:
 
 def _enum_key(vector: Vector, subject: str) -> pa.Array:
     positions = pc.index_in(vector.array, pa.array(vector.type.labels, pa.string()))
-    if positions.null_count != vector.array.null_count:
+    if not vector.type.labels or positions.null_count != vector.array.null_count:
         raise UnsupportedError(
             f"{subject} is the enum {vector.type}, whose labels have no one known order",
             hint="Give the enum the same labels in the same order on every shard.",

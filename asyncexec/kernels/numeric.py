@@ -4,6 +4,7 @@ Values of one scale that fit decimal128 take Arrow's or NumPy's path, and the re
 """
 
 import decimal
+import math
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 
@@ -136,7 +137,17 @@ def divide(dividend: Decimal, divisor: Decimal, scale: int | None = None) -> Dec
     return round_to(EXACT.scaleb(truncated, -scale - 1), scale)
 
 
+def square_root(value: Decimal) -> Decimal:
+    """At the scale of `value`."""
+    if not value.is_finite() or value < 0:
+        return EXACT.sqrt(value)
+    scale = scale_of(value)
+    truncated = math.isqrt(int(EXACT.scaleb(value, 2 * scale + 2)))
+    return round_to(EXACT.scaleb(Decimal(truncated), -scale - 1), scale)
+
+
 def round_to(value: Decimal, scale: int) -> Decimal:
+    scale = max(-_MAX_WHOLE_DIGITS - 1, min(scale, _MAX_SCALE))
     return EXACT.quantize(value, Decimal((0, (1,), -scale))) if value.is_finite() else value
 
 

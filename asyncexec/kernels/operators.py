@@ -1,13 +1,16 @@
 """Comparison, arithmetic and text operators on two vectors of one length."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncexec.errors import DataError, PlanError, UnsupportedError
 from asyncexec.kernels import casts, numeric
+from asyncexec.kernels.grouping import KeyIndex
 from asyncexec.kernels.keys import equality_key, order_key
 from asyncexec.values import buffers, types
 from asyncexec.values.batch import Vector
@@ -98,11 +101,15 @@ def like(values: Vector, patterns: Vector) -> Vector:
         )
     equality_key(values, "an operand of LIKE")  # refuses a collation that does not match by bytes
     texts = casts.cast(patterns, types.TEXT).array
-    results = pa.nulls(len(texts), pa.bool_())
-    for pattern in texts.unique().drop_null().to_pylist():
-        matches = pc.match_substring_regex(values.array, _like_as_regex(pattern))
-        results = pc.if_else(pc.equal(texts, pattern), matches, results)
-    return Vector(types.BOOL, results)
+    groups = KeyIndex([texts]).groups
+    by_pattern = np.argsort(groups.ids, kind="stable")
+    results = np.zeros(len(texts), bool)
+    for rows in np.split(by_pattern, np.cumsum(groups.counts())[:-1]):
+        if len(rows) and (pattern := texts[int(rows[0])].as_py()) is not None:
+            matches = pc.match_substring_regex(values.array.take(rows), _like_as_regex(pattern))
+            results[rows] = buffers.is_true(matches)
+    unknown = ~(buffers.valid(values.array) & buffers.valid(texts))
+    return Vector(types.BOOL, pa.array(results, mask=unknown))
 
 
 def _like_as_regex(pattern: str) -> str:
@@ -112,3 +119,37 @@ def _like_as_regex(pattern: str) -> str:
             raise DataError("LIKE pattern must not end with escape character", sqlstate="22025")
         parts.append({"%": ".*", "_": "."}.get(token) or f"\\x{{{ord(token[-1]):x}}}")
     return f"(?s)\\A{''.join(parts)}\\z"
+
+
+def _round(values: Vector, scales: Vector | None = None) -> Vector:
+    exact = values.type.kind in (NUMERICS if scales is None else NUMERICS + INTEGERS)
+    if not exact or (scales is not None and scales.type.kind not in (Kind.INT2, Kind.INT4)):
+        raise UnsupportedError(f"this round() of {values.type} cannot be computed here")
+    digits = [0] * len(values.array) if scales is None else scales.array.to_pylist()
+    return numeric.from_decimals(
+        None if value is None or scale is None else numeric.round_to(value, scale)
+        for value, scale in zip(numeric.as_decimals(values), digits, strict=True)
+    )
+
+
+def _abs(vector: Vector) -> Vector:
+    if vector.type.kind in NUMERICS:
+        return Vector(types.NUMERIC, pc.ascii_ltrim(numeric.as_texts(vector), "-"))
+    if vector.type.kind not in casts.NUMBERS:
+        raise UnsupportedError(f"abs() of {vector.type} cannot be computed here")
+    try:
+        return Vector(vector.type, pc.abs_checked(vector.array))
+    except pa.ArrowInvalid:
+        raise casts.out_of_range(vector.type) from None
+
+
+def _root(vector: Vector) -> Vector:
+    values = numeric.as_decimals(casts.cast(vector, types.NUMERIC))
+    return numeric.from_decimals(None if v is None else numeric.square_root(v) for v in values)
+
+
+FUNCTIONS: dict[str, Callable[..., Vector]] = {
+    "round()": _round,
+    "abs()": _abs,
+    "asyncexec.root()": _root,
+}

@@ -85,6 +85,8 @@ class Aggregate(Operator):
         if inputs:
             states.append(await scope.compute(input_rows, self._start, inputs))
         result = await scope.compute(state_rows + input_rows, self._finish, states)
+        if scope.describe_only:
+            result = result.slice(0, 0)
         for start in range(0, result.num_rows or 1, BATCH_ROWS):
             yield result.slice(start, BATCH_ROWS)
 

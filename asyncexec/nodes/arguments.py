@@ -1,4 +1,4 @@
-"""The values that a node's `$1`, `$2`, … stand for."""
+"""The values that a node's `$1`, `$2`, … stand for. Some are known only as it runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,29 +7,103 @@ from asyncexec.errors import PlanError
 from asyncexec.kernels import constants
 from asyncexec.kernels.expressions import Value
 from asyncexec.nodes.scope import Scope
-from asyncexec.postgres.parameters import Typed
+from asyncexec.postgres import parameters
+from asyncexec.values import types
 from asyncexec.values.batch import Vector
 from asyncexec.values.text import to_texts
+from asyncexec.values.types import INT64_RANGE, PgType
+
+
+class Late:
+    def for_server(self, scope: Scope) -> object:
+        raise NotImplementedError
+
+    def for_expression(self, scope: Scope) -> Value:
+        return constants.from_python(self.for_server(scope))
 
 
 @dataclass(frozen=True)
-class Outer:
+class Outer(Late):
     """In `args`: this column of the current left row of the nearest NestedLoop above."""
 
     column: str
 
-    def value(self, scope: Scope) -> Vector:
+    def for_server(self, scope: Scope) -> object:
+        vector = self.for_expression(scope)
+        return parameters.Typed(vector.type, to_texts(vector)[0])
+
+    def for_expression(self, scope: Scope) -> Vector:
         if scope.outer_row is None:
             raise PlanError(f'Outer("{self.column}") is not on the right side of a NestedLoop')
         return scope.outer_row.named(self.column)
 
 
-def for_server(args: Sequence[object], scope: Scope) -> list[object]:
-    def as_text(vector: Vector) -> Typed:
-        return Typed(vector.type, to_texts(vector)[0])
+@dataclass(frozen=True)
+class Arg(Late):
+    """A parameter of the planned statement."""
 
-    return [as_text(arg.value(scope)) if isinstance(arg, Outer) else arg for arg in args]
+    number: int
+    type: PgType
+
+    def text(self, scope: Scope) -> str | None:
+        return parameters.write(scope.args[self.number - 1], self.type, self.number)
+
+    def for_server(self, scope: Scope) -> object:
+        return self.text(scope)
+
+    def for_expression(self, scope: Scope) -> Vector:
+        return constants.from_text(self.text(scope), self.type)
+
+
+@dataclass(frozen=True)
+class Now(Late):
+    """One moment for every statement of the query."""
+
+    def for_server(self, scope: Scope) -> object:
+        return scope.query.moment
+
+
+@dataclass(frozen=True)
+class RowBound(Late):
+    """How many rows a LIMIT and its OFFSET can need from one shard."""
+
+    count: int | Arg
+    offset: int | Arg
+
+    def for_server(self, scope: Scope) -> object:
+        count, offset = row_count(self.count, scope), row_count(self.offset, scope) or 0
+        return None if count is None else max(0, min(count + offset, INT64_RANGE[1]))
+
+
+@dataclass(frozen=True)
+class InputColumn(Late):
+    table: int
+    column: int
+
+    def for_server(self, scope: Scope) -> object:
+        return parameters.Written(scope.inputs[self.table][1][self.column])
+
+
+@dataclass(frozen=True)
+class InputRows(Late):
+    table: int
+
+    def for_server(self, scope: Scope) -> object:
+        return scope.inputs[self.table][0]
+
+
+def row_count(value: int | Arg | None, scope: Scope) -> int | None:
+    if not isinstance(value, Arg):
+        return value
+    count: int | None = constants.from_text(value.text(scope), types.INT8).array[0].as_py()
+    return count
+
+
+def for_server(args: Sequence[object], scope: Scope) -> list[object]:
+    return [arg.for_server(scope) if isinstance(arg, Late) else arg for arg in args]
 
 
 def for_expression(args: Sequence[object], scope: Scope) -> list[Value]:
-    return [a.value(scope) if isinstance(a, Outer) else constants.from_python(a) for a in args]
+    return [
+        a.for_expression(scope) if isinstance(a, Late) else constants.from_python(a) for a in args
+    ]

@@ -38,8 +38,14 @@ class Input(NamedTuple):
     node: Node
     late: bool = False  # it starts only after other work
     repeated: bool = False
-    optional: bool = False  # the parent may finish without its last rows, or its error
+    optional: bool = False  # the parent may finish without its last rows
     compared: bool = False  # the parent compares its values
+    caught: bool = False  # the parent may outlive its error
+
+    @classmethod
+    def of_users_node(cls, node: Node) -> Input:
+        """Nothing is known of how a user's node runs a child, so allow for everything."""
+        return cls(node, late=True, repeated=True, optional=True, caught=True)
 
 
 class Operator(Node):
@@ -64,6 +70,10 @@ class Operator(Node):
         """None if they are not known before it runs."""
         inputs = self.inputs()
         return column_names(inputs[0].node) if inputs else None
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
 
     def details(self) -> str:
         """What EXPLAIN shows after the node's name."""
@@ -91,18 +101,13 @@ def column_names(node: Node) -> Sequence[str] | None:
 def inputs_of(node: Node) -> Sequence[Input]:
     if isinstance(node, Operator) and is_built_in(node):
         return node.inputs()
-    # Nothing is known of how a user's node runs its children, so allow for everything.
     slots = (name for cls in type(node).__mro__ for name in getattr(cls, "__slots__", ()))
     values = [*getattr(node, "__dict__", {}).values(), *(getattr(node, n, None) for n in slots)]
     found: list[Any] = []
     for value in values:
         members = list(value.values()) if isinstance(value, Mapping) else value
         found += members if isinstance(members, list | tuple) else [value]
-    return [
-        Input(child, late=True, repeated=True, optional=True)
-        for child in found
-        if isinstance(child, Node)
-    ]
+    return [Input.of_users_node(child) for child in found if isinstance(child, Node)]
 
 
 def check(value: T, expected: type, what: str) -> T:

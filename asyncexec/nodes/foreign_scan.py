@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
-from asyncexec.catalog.shards import find_shard
+from asyncexec.catalog.shards import Shard
 from asyncexec.errors import PlanError, ShardError
 from asyncexec.nodes.arguments import for_server
 from asyncexec.nodes.base import Operator, check, check_each
 from asyncexec.nodes.scope import Scope
+from asyncexec.postgres.errand import Description
 from asyncexec.postgres.messages import MAX_PARAMETERS
 from asyncexec.postgres.scan import Request, Scan
+from asyncexec.postgres.settings import Settings
 from asyncexec.runtime.spool import Spool
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.sql.outline import outline
@@ -59,6 +61,11 @@ class ForeignScan(Operator):
     def may_write(self) -> bool:
         return outline(self.sql).may_write
 
+    @property
+    def only_reads(self) -> bool:
+        """Whether it is sure to call no function that writes."""
+        return False
+
     def column_names(self) -> Sequence[str] | None:
         return outline(self.sql).column_names
 
@@ -67,13 +74,13 @@ class ForeignScan(Operator):
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         query = scope.query
-        writes = query.leases.writable and self.may_write
+        writes = query.leases.writable and self.may_write and not scope.hypothetical
         spool = Spool(query.space)
         producer = self._start(scope, spool, writes)
         if writes:
             query.writes.append(producer)
         try:
-            if query.partial and not await self._shard_answers(scope):
+            if self._may_be_left_out(scope) and not await self._shard_answers(scope):
                 return
             async for batch in spool:
                 yield batch
@@ -82,21 +89,34 @@ class ForeignScan(Operator):
             if not writes:
                 await scope.stop([producer])
 
+    def _how_to_run(self, shard: Shard) -> tuple[Settings, Description | None]:
+        return shard.settings, None
+
+    @property
+    def _answers(self) -> bool:
+        return True
+
+    def _may_be_left_out(self, scope: Scope) -> bool:
+        return scope.query.partial
+
     def _start(self, scope: Scope, spool: Spool, writes: bool) -> asyncio.Task[None]:
         query, stats = scope.query, scope.site.stats
         options = query.environment.options
-        shard = find_shard(query.environment.shards, self.shard)
+        shard = query.environment.shard_of(self)
+        settings, known = self._how_to_run(shard)
+        optional = self._may_be_left_out(scope)
         request = Request(
             shard=shard.name,
             sql=self.sql,
             args=for_server(self.args, scope),
-            settings=shard.settings,
+            settings=settings,
             fetch_size=options.fetch_size,
             prefetch=options.prefetch,
             compared=scope.site.role.compared,
             writes=writes,
             describe_only=scope.describe_only and not writes,
-            drains=query.partial,
+            drains=optional,
+            known=known,
         )
         stats.scan = stats.scan or ScanStats(shard.name, self.sql)
         lease = query.leases.claim(shard.pool, shard.name)
@@ -116,11 +136,11 @@ class ForeignScan(Operator):
             if error is None or producer.cancelled():
                 return
             # A shard is wholly in or wholly out, so one that has given rows cannot be left out.
-            excusable = query.partial and not writes and shard.name not in query.answered_shards
+            excusable = optional and not writes and shard.name not in query.answered_shards
             if excusable and isinstance(error, ShardError):
                 query.failures.setdefault(shard.name, error)
             else:
-                scope.report(error)
+                scope.report(error, pending_rows=spool.full)
 
         producer = scope.spawn(scan.run())
         producer.add_done_callback(finished)
@@ -132,5 +152,6 @@ class ForeignScan(Operator):
             await query.changed.wait()
         if self.shard in query.failures:
             return False
-        query.answered_shards.add(self.shard)
+        if self._answers:
+            query.answered_shards.add(self.shard)
         return True

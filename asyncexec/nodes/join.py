@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
-from asyncexec.errors import PlanError, suggest
+from asyncexec.errors import Error, PlanError, suggest
 from asyncexec.kernels.expressions import Rows
 from asyncexec.kernels.joining import KINDS, Condition, Matcher
 from asyncexec.nodes.arguments import for_expression
@@ -51,7 +51,9 @@ class Join(Operator):
         condition, args = parse_expression(self.condition), for_expression(self.args, scope)
         return lambda pairs, left_width: Rows(pairs, args, left_width).where(condition)
 
-    def _columns_unknown(self, side: str) -> PlanError:
+    def _columns_unknown(self, scope: Scope, side: str) -> Error:
+        if failures := scope.query.failures:
+            return next(iter(failures.values()))
         return PlanError(
             f"the {side} child of a {self.kind} join gave no batch, so its columns are not known",
             hint="A node with no rows should yield one empty batch.",
@@ -66,7 +68,7 @@ class Join(Operator):
                 held = [batch async for batch in batches]
             if not held:
                 if self.kind in ("left", "full"):
-                    raise self._columns_unknown("right")
+                    raise self._columns_unknown(scope, "right")
                 async for batch in left:
                     if self.kind == "anti":
                         yield batch
@@ -88,7 +90,7 @@ class Join(Operator):
                     yield piece
             if self.kind in ("right", "full"):
                 if columns is None:
-                    raise self._columns_unknown("left")
+                    raise self._columns_unknown(scope, "left")
                 for piece in matcher.unmatched_right(columns):
                     yield piece
         finally:

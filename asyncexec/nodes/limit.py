@@ -2,8 +2,10 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 from asyncexec.errors import PlanError
+from asyncexec.nodes.arguments import Arg, row_count
 from asyncexec.nodes.base import Input, Node, Operator, check
 from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.values.batch import Batch
@@ -17,25 +19,27 @@ class Limit(Operator):
     """
 
     child: Node
-    count: int | None
-    offset: int = 0
+    count: int | Arg | None
+    offset: int | Arg = 0
 
     def __post_init__(self) -> None:
         check(self.child, Node, "Limit's child")
-        if self.count is not None and check(self.count, int, "Limit's count") < 0:
-            raise PlanError("Limit's count must not be negative", sqlstate="2201W")
-        if check(self.offset, int, "Limit's offset") < 0:
-            raise PlanError("Limit's offset must not be negative", sqlstate="2201X")
+        for name, value in (("count", self.count), ("offset", self.offset)):
+            if not isinstance(value, Arg) and (value is not None or name == "offset"):
+                _check_sign(check(value, int, f"Limit's {name}"), name)
 
     def inputs(self) -> Sequence[Input]:
         return [Input(self.child, optional=self.count is not None)]
 
     def details(self) -> str:
-        count = "all" if self.count is None else str(self.count)
-        return f"{count} offset {self.offset}" if self.offset else count
+        count, offset = (
+            f"${n.number}" if isinstance(n, Arg) else n for n in (self.count, self.offset)
+        )
+        return f"{'all' if count is None else count}" + (f" offset {offset}" if offset else "")
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
-        to_skip, to_give = self.offset, self.count
+        to_skip = _check_sign(row_count(self.offset, scope), "offset") or 0
+        to_give = _check_sign(row_count(self.count, scope), "count")
         child = scope.below(self.child)
         child.describe_only |= to_give == 0
         child.rows_wanted = None if to_give is None else to_skip + to_give
@@ -51,3 +55,10 @@ class Limit(Operator):
             else:
                 return
         yield kept
+
+
+def _check_sign(value: Any, name: str) -> int | None:
+    if value is not None and value < 0:
+        sqlstate = "2201W" if name == "count" else "2201X"
+        raise PlanError(f"a limit's {name} must not be negative", sqlstate=sqlstate)
+    return cast(int | None, value)

@@ -10,7 +10,7 @@ from asyncexec.kernels.sorting import SortKey, parse_order, sort_order
 from asyncexec.nodes.base import Input, Node, Operator, check_each
 from asyncexec.nodes.scope import Prefetched, Scope
 from asyncexec.nodes.union import UnionColumns
-from asyncexec.values.batch import BATCH_ROWS, Batch
+from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 
 # With more children than this, first find out which of them can have any of the next rows.
 _FEW_CHILDREN = 4
@@ -42,9 +42,8 @@ class MergeAppend(Operator):
         return "by " + ", ".join(self.order_by)
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
-        keys = parse_order(self.order_by)
         columns = UnionColumns(scope.site)
-        runs = [_Run(i, scope.below(c).prefetch(), columns) for i, c in enumerate(self.children)]
+        runs = [Run(i, scope.below(c).prefetch(), columns) for i, c in enumerate(self.children)]
         window = max(_MIN_WINDOW_ROWS, 4 * BATCH_ROWS // max(len(runs), 4))
         try:
             live = runs
@@ -53,16 +52,51 @@ class MergeAppend(Operator):
                     await run.fill(window)
                 if not any(run.pending for run in live):
                     if known := [run.rows.slice(0, 0) for run in runs if run.rows is not None]:
-                        yield _merge_empty(known, keys)
+                        empty = Batch.concat(known)
+                        self._check_keys(empty)
+                        yield empty
                     return
                 live = [run for run in live if run.pending]
-                rows = sum(min(run.pending, window) for run in live)
-                yield await scope.compute(rows, _merge, live, keys, window)
+                yield await self._next_rows(scope, live, window)
         finally:
             await scope.stop([run.source.task for run in runs])
 
+    def _check_keys(self, empty: Batch) -> None:
+        """A key that cannot be compared is an error with no rows too."""
+        sort_order(empty, parse_order(self.order_by))
 
-class _Run:
+    async def _next_rows(self, scope: Scope, runs: Sequence[Run], window: int) -> Batch:
+        def merge() -> Batch:
+            keys = parse_order(self.order_by)
+            chosen = _contenders(runs, keys, window) if len(runs) > _FEW_CHILDREN else runs
+            rows = Batch.concat([run.window(window) for run in chosen])
+            return self._cut(chosen, window, rows, sort_order(rows, keys, in_runs=True))
+
+        return await scope.compute(sum(min(run.pending, window) for run in runs), merge)
+
+    def _cut(self, runs: Sequence[Run], window: int, rows: Batch, order: Indices) -> Batch:
+        """Every row that no unseen row can precede: those up to the first end of an open window."""
+        sizes = np.array([run.merged + min(run.pending, window) for run in runs])
+        ends = np.cumsum(sizes)
+        spans = list(zip(runs, (ends - sizes).tolist(), ends.tolist(), strict=True))
+        places = np.empty(len(order), np.intp)
+        places[order] = np.arange(len(order))
+        falls = np.setdiff1d(np.flatnonzero(np.diff(places) < 0) + 1, ends, assume_unique=True)
+        if len(falls):
+            position = runs[int(np.searchsorted(ends, falls[0], side="right"))].position
+            raise PlanError(
+                f"MergeAppend's child {position + 1} is not sorted by {', '.join(self.order_by)}"
+            )
+        open_ends = (places[end - 1] + 1 for run, _, end in spans if run.goes_past(window))
+        cut = min(open_ends, default=len(order))
+        wanted = np.ones(len(order), bool)
+        for run, start, end in spans:
+            wanted[start : start + run.merged] = False
+            run.advance(int(places[start + run.merged : end].searchsorted(cut)))
+        return rows.take(order[:cut][wanted[order[:cut]]])
+
+
+class Run:
     """A child's rows that are not yet merged, after the last one that was, if there is one.
 
     That row is kept so that the order is checked across batches too.
@@ -80,10 +114,16 @@ class _Run:
     def pending(self) -> int:
         return 0 if self.rows is None else self.rows.num_rows - self.merged
 
-    async def fill(self, window: int) -> None:
-        while not self.ended and (
-            not self.pending or (self.pending < window and self.source.ready)
-        ):
+    def goes_past(self, window: int) -> bool:
+        return not self.ended or self.pending > window
+
+    def window(self, size: int) -> Batch:
+        return self.peek(0, self.merged + size)
+
+    async def fill(self, window: int, *, patiently: bool = False) -> None:
+        while not self.ended and self.pending < window:
+            if self.pending and not (patiently or self.source.ready):
+                break
             batch = await anext(self.source, None)
             if batch is None:
                 self.ended = True
@@ -100,43 +140,9 @@ class _Run:
             self.rows, self.merged = self.peek(self.merged + count - 1, self.pending + 1), 1
 
 
-def _merge_empty(batches: Sequence[Batch], keys: Sequence[SortKey]) -> Batch:
-    empty = Batch.concat(batches)
-    sort_order(empty, keys)  # a key that cannot be compared is an error with no rows too
-    return empty
-
-
-def _merge(runs: Sequence[_Run], keys: Sequence[SortKey], window: int) -> Batch:
-    """Every row that no unseen row can precede: those up to the first end of an open window."""
-    if len(runs) > _FEW_CHILDREN:
-        runs = _contenders(runs, keys, window)
-    windows = [run.peek(0, run.merged + window) for run in runs]
-    sizes = np.array([rows.num_rows for rows in windows])
-    ends = np.cumsum(sizes)
-    rows = Batch.concat(windows)
-    order = sort_order(rows, keys, in_runs=True)
-    places = np.empty(len(order), np.intp)
-    places[order] = np.arange(len(order))
-
-    cut = len(order)
-    for run, start, end in zip(runs, ends - sizes, ends, strict=True):
-        if (np.diff(places[start:end]) < 0).any():
-            raise PlanError(
-                f"MergeAppend's child {run.position + 1} is not sorted by "
-                + ", ".join(map(str, keys))
-            )
-        if not run.ended or run.pending > window:
-            cut = min(cut, places[end - 1] + 1)
-    wanted = np.ones(len(order), bool)
-    for run, start, end in zip(runs, ends - sizes, ends, strict=True):
-        wanted[start : start + run.merged] = False
-        run.advance(int(np.searchsorted(places[start + run.merged : end], cut)))
-    return rows.take(order[:cut][wanted[order[:cut]]])
-
-
-def _contenders(runs: Sequence[_Run], keys: Sequence[SortKey], window: int) -> list[_Run]:
+def _contenders(runs: Sequence[Run], keys: Sequence[SortKey], window: int) -> list[Run]:
     """The runs whose next row is not after the first end of a window."""
-    if all(run.ended and run.pending <= window for run in runs):
+    if sum(run.pending for run in runs) <= window or not any(r.goes_past(window) for r in runs):
         return list(runs)
     ends: list[Batch] = []
     for run in runs:
@@ -145,6 +151,6 @@ def _contenders(runs: Sequence[_Run], keys: Sequence[SortKey], window: int) -> l
     for place in sort_order(Batch.concat(ends), keys).tolist():
         run = runs[place // 2]
         chosen.add(run)
-        if place % 2 and (not run.ended or run.pending > window):
+        if place % 2 and run.goes_past(window):
             break
     return [run for run in runs if run in chosen]

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from asyncexec.errors import PlanError
-from asyncexec.kernels.joining import Condition
+from asyncexec.kernels.joining import Condition, piece_rows
 from asyncexec.nodes.arguments import Outer
 from asyncexec.nodes.base import Input, Node, Operator, check, inputs_of
 from asyncexec.nodes.join import Join
 from asyncexec.nodes.scope import Prefetched, Reader, Scope
 from asyncexec.values.batch import BATCH_ROWS, Batch
+
+_FULL_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class NestedLoop(Join):
                             yield output.take()
                         async with aclosing(self._join_row(row, right, condition)) as pieces:
                             async for piece in pieces:
-                                if output.add(piece) >= BATCH_ROWS:
+                                if output.add(piece):
                                     yield output.take()
                         ran = True
                         await scope.stop([runs.popleft()[1].task])
@@ -116,26 +118,29 @@ class NestedLoop(Join):
         matched = False
         inner: Batch | None = None
         async for inner in right:
-            pairs = row.take(np.zeros(inner.num_rows, np.int32)).beside(inner)
-            if condition is not None:
-                pairs = pairs.take(np.flatnonzero(condition(pairs, len(row.columns))))
-            matched |= pairs.num_rows > 0
-            if self.gives_pairs:
-                yield pairs
-            elif matched:
+            step = piece_rows(row, inner) if inner.num_rows > 1 else 1
+            for start in range(0, inner.num_rows or 1, step):
+                piece = inner.slice(start, step)
+                pairs = row.take(np.zeros(piece.num_rows, np.int32)).beside(piece)
+                if condition is not None:
+                    pairs = pairs.take(np.flatnonzero(condition(pairs, len(row.columns))))
+                matched |= pairs.num_rows > 0
+                if self.gives_pairs:
+                    yield pairs
+            if matched and not self.gives_pairs:
                 break
         if not self.gives_pairs:
             yield row.slice(0, int(matched == (self.kind == "semi")))
         elif self.kind == "left" and not matched:
             if inner is None:
-                raise self._columns_unknown("right")
+                raise self._columns_unknown(right.scope, "right")
             yield row.beside(Batch.nulls(inner.columns, 1))
 
     async def _no_rows(self, scope: Scope, empty: Batch) -> Batch:
         """With no left row, the right side is asked only for its columns."""
         if self.gives_pairs:
             right = self._right_for(scope, Batch.nulls(empty.columns, 1))
-            right.describe_only = True
+            right.describe_only = right.hypothetical = True
             async with Reader(right) as batches:
                 async for batch in batches:
                     return empty.beside(batch.slice(0, 0))
@@ -147,14 +152,16 @@ class _Coalescer:
 
     def __init__(self) -> None:
         self.pieces: list[Batch] = []
-        self.rows = 0
+        self.rows = self._bytes = 0
 
-    def add(self, piece: Batch) -> int:
+    def add(self, piece: Batch) -> bool:
+        """Whether there is now enough for a batch."""
         if piece.num_rows or not self.pieces:
             self.pieces.append(piece)
             self.rows += piece.num_rows
-        return self.rows
+            self._bytes += piece.nbytes
+        return self.rows >= BATCH_ROWS // 2 or self._bytes >= _FULL_BYTES
 
     def take(self) -> Batch:
-        pieces, self.pieces, self.rows = self.pieces, [], 0
+        pieces, self.pieces, self.rows, self._bytes = self.pieces, [], 0, 0
         return Batch.concat(pieces)

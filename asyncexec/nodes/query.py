@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +15,8 @@ from asyncexec.catalog.shards import Shard, find_shard
 from asyncexec.errors import ClosedError, Error, QueryTimeout
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.foreign_scan import ForeignScan
+from asyncexec.nodes.local_scan import LocalScan
+from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.nodes.sites import Site
 from asyncexec.postgres.leases import Leases, Need
@@ -34,6 +37,21 @@ class Environment:
     shards: Mapping[str, Shard]
     options: Options
     tasks: Tasks
+    evaluators: Mapping[str, Shard]  # which may be outside `shards`
+
+    def shard_of(self, scan: ForeignScan) -> Shard:
+        evaluates = isinstance(scan, PlannedScan) and scan.shard in self.evaluators
+        return find_shard(self.evaluators if evaluates else self.shards, scan.shard)
+
+
+class Deadline:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._at = perf_counter() + timeout
+
+    @property
+    def remaining(self) -> float:
+        return max(self._at - perf_counter(), 0)
 
 
 class Query:
@@ -43,10 +61,18 @@ class Query:
     """
 
     def __init__(
-        self, plan: Node, environment: Environment, *, timeout: float | None, partial: bool
+        self,
+        plan: Node,
+        environment: Environment,
+        *,
+        args: Sequence[object] = (),
+        deadline: Deadline | None = None,
+        partial: bool = False,
     ) -> None:
         self.environment = environment
         self.partial = partial
+        self.moment = datetime.now(UTC)
+        self._args = args
         self.started_at = self.last_turn_at = perf_counter()
         self.root = Site.of(plan)
         self.stats = QueryStats(self.root.stats)
@@ -61,21 +87,28 @@ class Query:
         self.tasks = Tasks()
         self.space = SpoolSpace()
         self.output = Spool(self.space, self.changed.notify)
-        self.open_ended = not all(site.built_in for site in self.root.walk())
+        sites = list(self.root.walk())
+        scans = [(site, site.node) for site in sites if isinstance(site.node, ForeignScan)]
+        open_ended = not all(site.built_in for site in sites)
+        # Whether the plan can wait for the application's own code.
+        self.aided = open_ended or any(isinstance(s.node, LocalScan) and s.waits for s in sites)
+        only_reads = not open_ended and all(scan.only_reads for _, scan in scans)
+        writable = environment.options.writable and not only_reads
         self.leases = Leases(
-            self._survey(),
-            open_ended=self.open_ended,
-            writable=environment.options.writable,
+            self._survey(scans, writable),
+            open_ended=open_ended,
+            aided=self.aided,
+            writable=writable,
             all_pools=lambda: dict.fromkeys(shard.pool for shard in environment.shards.values()),
             query_tasks=self.tasks,
             executor_tasks=environment.tasks,
             on_contention=self.changed.notify,
         )
         self.stopped = False
-        self._closed = False
+        self._closed = self._committing = False
         self._timers: list[asyncio.TimerHandle] = []
-        if timeout is not None:
-            self._call_later(timeout, self._time_out, timeout)
+        if deadline is not None:
+            self._call_later(deadline.remaining, self._time_out, deadline.timeout)
         self.tasks.spawn(self._drive(), "plan").add_done_callback(self._driven)
         self.supervisor = environment.tasks.spawn(self._supervise(), "query")
 
@@ -108,28 +141,24 @@ class Query:
         for below in site.walk():
             if below.expected and isinstance(below.node, ForeignScan):
                 below.expected = False
-                self.leases.strike_off(self.environment.shards[below.node.shard].pool)
+                self.leases.strike_off(self.environment.shard_of(below.node).pool)
 
-    def _survey(self) -> dict[Pool, Need]:
-        options = self.environment.options
+    def _survey(self, scans: list[tuple[Site, ForeignScan]], writable: bool) -> dict[Pool, Need]:
+        in_turns = self.environment.options.fetch_size is not None
         needs: dict[Pool, Need] = {}
-        for site in self.root.walk():
-            if isinstance(scan := site.node, ForeignScan):
-                pool = find_shard(self.environment.shards, scan.shard).pool
-                need = needs.setdefault(pool, Need(scan.shard))
-                need.scans += 1
-                need.late |= site.role.late
-                need.repeated |= site.role.repeated
-                need.commits_last |= options.writable and (
-                    scan.may_write or options.fetch_size is not None
-                )
-                site.expected = True
+        for site, scan in scans:
+            need = needs.setdefault(self.environment.shard_of(scan).pool, Need(scan.shard))
+            need.scans += 1
+            need.late |= site.role.late
+            need.repeated |= site.role.repeated
+            need.commits_last |= writable and (scan.may_write or in_turns)
+            site.expected = True
         return needs
 
     async def _drive(self) -> None:
         self.leases.enclose()
         output = self.output
-        async with Reader(Scope(self, self.root)) as batches:
+        async with Reader(Scope(self, self.root, self._args)) as batches:
             async for batch in batches:
                 # While another query waits for a connection held here, do not wait for the reader:
                 # it may be the very task that is running that query.
@@ -138,12 +167,22 @@ class Query:
                 self.columns = batch.columns
                 output.put(batch)
                 self.changed.notify()
+        await self._run_skipped_writes()
         for write in self.writes:
             await write
         await self.tasks.close()
         if self.failures and not self.answered_shards:
             raise next(iter(self.failures.values()))
+        self._committing = self.leases.writable
         await self.leases.commit()
+
+    async def _run_skipped_writes(self) -> None:
+        """As in PostgreSQL, a write is made even if a LIMIT never asks for its rows."""
+        for site in self.root.walk() if self.leases.writable else ():
+            skipped = not site.stats.loops and not site.role.repeated
+            if skipped and isinstance(site.node, ForeignScan) and site.node.may_write:
+                async with Reader(Scope(self, site)) as batches:
+                    await anext(batches, None)
 
     def _driven(self, driver: asyncio.Task[None]) -> None:
         self._stop(self.outcome(driver))
@@ -172,11 +211,12 @@ class Query:
             self.changed.notify()
 
     def _time_out(self, timeout: float) -> None:
-        awaited = sorted(+self.running_scans)
-        waiting = f", waiting for {', '.join(awaited)}" if awaited else ""
-        self.abort(
-            QueryTimeout(f"the query timed out after {timeout:g} s{waiting}", sqlstate="57014")
-        )
+        message, sqlstate = f"the query timed out after {timeout:g} s", "57014"
+        if self._committing:
+            message, sqlstate = f"{message} while committing, so its writes may be kept", "08007"
+        elif awaited := sorted(+self.running_scans):
+            message += f", waiting for {', '.join(awaited)}"
+        self.abort(QueryTimeout(message, sqlstate=sqlstate))
 
     def _call_later(self, delay: float, callback: Callable[[Any], None], argument: object) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(delay, callback, argument))

@@ -10,6 +10,7 @@ from collections.abc import (
     Callable,
     Collection,
     Coroutine,
+    Sequence,
 )
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
@@ -43,8 +44,11 @@ class Scope:
 
     query: Query
     site: Site
+    args: Sequence[object] = ()  # of a planned statement
     outer_row: Batch | None = None  # of the nearest NestedLoop
     describe_only: bool = False  # only the columns are wanted, so scans give no rows
+    hypothetical: bool = False  # and it is not a real run, so writes are not made either
+    inputs: Sequence[tuple[int, Sequence[bytes]]] = ()  # of Evaluate: row counts and columns
     rows_wanted: int | None = None  # by the parent, at most
 
     @asynccontextmanager
@@ -62,7 +66,10 @@ class Scope:
         await self.query.tasks.stop(tasks)
 
     def below(self, child: Node) -> Scope:
-        return Scope(self.query, self.site.child(child), self.outer_row, self.describe_only)
+        site = self.site.child(child)
+        return Scope(
+            self.query, site, self.args, self.outer_row, self.describe_only, self.hypothetical
+        )
 
     def read(self, child: Node) -> Reader:
         return Reader(self.below(child))
@@ -86,9 +93,10 @@ class Scope:
         task.add_done_callback(leave)
         return task
 
-    def report(self, error: BaseException) -> None:
+    def report(self, error: BaseException, pending_rows: bool = False) -> None:
         """An error is on its way up. If it is sure to end the query, do not wait long for it."""
-        if not self.site.role.optional:
+        role = self.site.role
+        if not role.caught and not (role.optional and self.site.stats.rows + pending_rows):
             self.query.fail_soon(error)
 
     def prefetch(self) -> Prefetched:
@@ -117,6 +125,7 @@ class Prefetched:
 
     def __init__(self, scope: Scope) -> None:
         self._channel: Channel[tuple[int, Batch]] = Channel()
+        self.scope = scope
         self.task = scope.pump(self._channel)
 
     @property

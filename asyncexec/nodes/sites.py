@@ -56,7 +56,7 @@ class Site:
             return places[-1]
         if not isinstance(node, Node):
             raise PlanError(f"a child must be a Node, not {type(node).__name__}")
-        role = _inherit(self.role, Input(node, late=True, repeated=True, optional=True))
+        role = _inherit(self.role, Input.of_users_node(node))
         site = _Builder().build(role, self.depth + 1)
         if len(self.children) < _MAX_MADE_UP_CHILDREN:
             self.children.append(site)
@@ -85,7 +85,10 @@ class _Builder:
         return Site(
             role,
             depth,
-            NodeStats(type(node).__name__, [child.stats for child in children]),
+            NodeStats(
+                node.label if isinstance(node, Operator) else type(node).__name__,
+                [child.stats for child in children],
+            ),
             built_in,
             waits or any(child.waits for child in children),
             children=children,
@@ -99,4 +102,5 @@ def _inherit(parent: Input, child: Input) -> Input:
         parent.repeated or child.repeated,
         parent.optional or child.optional,
         parent.compared or child.compared,
+        parent.caught or child.caught,
     )

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from asyncexec.errors import DataError
+from asyncexec.errors import DataError, StaleCatalog
+from asyncexec.postgres import oids
 from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder import new_decoder
 from asyncexec.postgres.decoder.contract import CorruptData, ValueOutOfRange
@@ -42,7 +43,14 @@ class Batcher:
         return self._spool.backlogged or (self._spool.full and not self._must_vacate())
 
     def describe(self, fields: tuple[Field, ...]) -> None:
-        if fields != self._statement.fields:
+        statement = self._statement
+        if statement.fields is None:
+            if len(fields) != len(statement.columns) or not all(
+                map(oids.fits, fields, statement.columns)
+            ):
+                raise StaleCatalog
+            statement.fields = fields
+        elif fields != statement.fields:
             raise CorruptData("other columns than those of the prepared statement")
         self._columns = self._find_columns()
         self.described = True

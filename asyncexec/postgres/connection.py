@@ -22,7 +22,7 @@ class Statement:
     sql: str
     parameter_oids: tuple[int, ...]
     parameter_types: tuple[PgType, ...]
-    fields: tuple[messages.Field, ...]
+    fields: tuple[messages.Field, ...] | None  # None until the server has seen it
     columns: Columns
     returns_rows: bool
     result_formats: bytes

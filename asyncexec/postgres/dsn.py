@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from asyncexec.errors import ConfigurationError
 
@@ -27,6 +27,15 @@ class Dsn:
                 "with any @ / ? # [ ] % in the password percent-encoded.",
             )
         return cls(text)
+
+    def with_database(self, name: str) -> "Dsn":
+        parts = urlsplit(self.text)
+        query = "&".join(
+            p for p in parts.query.split("&") if not p.startswith(("dbname=", "database="))
+        )
+        return Dsn(
+            f"{parts.scheme}://{parts.netloc}/{quote(name, safe='')}" + (query and f"?{query}")
+        )
 
     def redact(self, message: str) -> str:
         parts = urlsplit(self.text)

@@ -8,7 +8,7 @@ from asyncexec.postgres.pool import Pool
 _READ_ONLY_HINT = "The executor is read-only; connect with writable=True to write."
 
 
-def connect_failure(cause: Exception, pool: Pool, shard: str, sql: str) -> ShardUnavailable:
+def connect_failure(cause: Exception, pool: Pool, shard: str, sql: str | None) -> ShardUnavailable:
     if isinstance(cause, TimeoutError):
         reason = f"no answer within connect_timeout ({pool.connect_timeout:g} s)"
     else:

@@ -69,7 +69,6 @@ class Flight:
         self.sink_error: Exception | None = None
         self.ignored = False  # its rows are read and thrown away
         self.doomed = False  # it was sent behind a flight that failed, and fails for that reason
-        self.repeatable = True  # it can be ignored and sent again without losing a row
         self.transaction_status = b"I"
         self.bytes_received = 0
         self.sent_at = self.started_at = self.finished_at = self.paused_seconds = 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from time import perf_counter
 from typing import Protocol
 
 from asyncexec.postgres.connection import Connection
@@ -18,6 +19,7 @@ _STOP_ROUND_TRIPS = 8
 
 class Owner(Protocol):
     writable: bool
+    aided: bool
 
     def on_contention(self) -> None: ...
 
@@ -35,8 +37,7 @@ class Lease:
         self.shared = shared
         self.requested = self.granted = False
         self.claims = 0
-        self.commits = False
-        self.final_flight: Flight | None = None
+        self.quiet_since = perf_counter()
         self.contention = Signal()
         self.returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks = tasks
@@ -45,6 +46,12 @@ class Lease:
         self._open_error: BaseException | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._changed = Signal()
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long it has been held with nothing running."""
+        busy = self._opening or (self._transaction and not self._transaction.quiet)
+        return 0.0 if busy else perf_counter() - self.quiet_since
 
     def claim(self) -> None:
         assert not self.returned.done()
@@ -80,8 +87,24 @@ class Lease:
             await self._changed.wait()
         return self._transaction
 
+    async def commit(self) -> Flight | None:
+        """Once no scan is left. If this is cancelled, so is the COMMIT."""
+        transaction = self._transaction
+        if transaction is None:
+            return None
+        while not transaction.quiet:
+            await self._changed.wait()
+        flight = transaction.commit()
+        if flight is not None:
+            try:
+                await flight.done
+            finally:
+                transaction.abandon(flight)
+        return flight
+
     def on_granted(self) -> None:
         self.granted = True
+        self.quiet_since = perf_counter()
         self._changed.notify()
 
     def on_contention(self) -> None:
@@ -108,6 +131,8 @@ class Lease:
         self._try_to_return()
 
     def _try_to_return(self) -> None:
+        self._changed.notify()
+        self.quiet_since = perf_counter()
         if self.claims or self.returned.done():
             return
         transaction = self._transaction
@@ -118,7 +143,7 @@ class Lease:
             self.pool.release(self)
         elif transaction.quiet:
             # Nobody waits for the end of a read: the next lease's flight queues behind it.
-            self.final_flight = transaction.end(commit=self.commits)
+            transaction.roll_back()
             self.pool.release(self, transaction.connection)
         else:
             if self._deadline is None:

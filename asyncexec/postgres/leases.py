@@ -19,6 +19,8 @@ from asyncexec.postgres.pool import Pool
 from asyncexec.runtime.tasks import Tasks
 
 _DEADLOCK_CHECK_SECONDS = 0.2
+# A plan that waits this long for the application may be waiting for the very query that it blocks.
+_SUSPECT_SECONDS = 2.0
 
 # The query whose plan is running this code: a user's node may run a query of its own.
 _enclosing: ContextVar[Leases | None] = ContextVar("asyncexec enclosing query", default=None)
@@ -40,13 +42,17 @@ class Need:
 
 
 class Leases:
-    """`open_ended` is for a plan with a user's node, which may scan anything at any time."""
+    """`open_ended` is for a plan with a user's node, which may scan anything at any time.
+
+    `aided` is for one that can wait for the application's own code.
+    """
 
     def __init__(
         self,
         needs: Mapping[Pool, Need],
         *,
         open_ended: bool,
+        aided: bool,
         writable: bool,
         all_pools: Callable[[], Iterable[Pool]],
         query_tasks: Tasks,
@@ -54,6 +60,7 @@ class Leases:
         on_contention: Callable[[], None],
     ) -> None:
         self.writable = writable
+        self.aided = aided
         self.on_contention = on_contention
         self.holds = open_ended or any(
             need.repeated or need.commits_last or (need.shared and (need.late or writable))
@@ -111,15 +118,17 @@ class Leases:
 
     async def commit(self) -> None:
         """Call when the query has succeeded and none of its scans is running."""
-        owned = [lease for lease in self._leases.values() if lease.owner is self]
-        pending = [lease for lease in owned if self.writable and not lease.returned.done()]
-        for lease in pending:
-            lease.commits = self.holds
-        await self.close()
-        for lease in pending:
-            if lease.commits and (flight := lease.final_flight) is not None:
-                await flight.done
-                shard = self._needs[lease.pool].shard
+        if not (self.writable and self.holds):
+            return
+        commits = {
+            self._needs[pool].shard: self._query_tasks.spawn(lease.commit(), "commit")
+            for pool, lease in self._leases.items()
+            if pool in self._needs
+        }
+        if commits:
+            await asyncio.wait(commits.values())
+        for shard, commit in commits.items():
+            if (flight := commit.result()) is not None:
                 if failure := flight_failure(flight, shard, "COMMIT"):
                     raise failure
                 if flight.steps[0].tag != b"COMMIT":
@@ -160,21 +169,31 @@ class Leases:
 
     async def _take_place(self, lease: Lease, *, in_order: bool) -> None:
         lease.request()
-        if in_order and self._parent is None:
-            await lease.take_place()
         while not lease.granted:
             try:
                 async with asyncio.timeout(_DEADLOCK_CHECK_SECONDS):
                     await lease.take_place()
             except TimeoutError:
-                if self._deadlocked(lease):
-                    self._gave_way = True  # so that the others in the cycle need not
-                    raise ResourceError(
-                        "every connection to a database is held by a query that waits for this one",
-                        sqlstate="40P01",
-                        hint="Raise pool_size, or keep a node's scans in its fields, "
-                        "where the executor can see them before it starts.",
-                    ) from None
+                if not lease.granted:
+                    self._break_any_deadlock(lease, in_order and self._parent is None)
+
+    def _break_any_deadlock(self, lease: Lease, in_order: bool) -> None:
+        pool = lease.pool
+        if not in_order and self._deadlocked(lease):
+            if not pool.overdraw(lease):
+                self._gave_way = True  # so that the others in the cycle need not
+                raise ResourceError(
+                    "every connection to a database is held by a query that waits for this one",
+                    sqlstate="40P01",
+                    hint="Raise pool_size, or keep a node's scans in its fields, "
+                    "where the executor can see them before it starts.",
+                )
+        elif next(iter(pool.waiters)) is lease:
+            holders = [holder for holder in pool.holders if isinstance(holder, Lease)]
+            if any(holder.owner.aided for holder in holders) and all(
+                holder.idle_seconds > _SUSPECT_SECONDS for holder in holders
+            ):
+                pool.overdraw(lease)
 
     def _waits(self) -> Iterator[Lease]:
         if self._gave_way:

@@ -7,7 +7,7 @@ from typing import Any
 from asyncexec.postgres import messages
 from asyncexec.postgres.flight import Step
 from asyncexec.values import types
-from asyncexec.values.types import UNKNOWN_COLLATION, Kind, PgType, array_of
+from asyncexec.values.types import UNKNOWN_COLLATION, Column, Kind, PgType, array_of
 
 _TEXT = replace(types.TEXT, collation=UNKNOWN_COLLATION)
 
@@ -53,9 +53,10 @@ WITH RECURSIVE wanted(oid) AS (
     SELECT CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END
     FROM wanted w JOIN pg_catalog.pg_type t ON t.oid = w.oid
 )
-SELECT t.oid, t.typname, t.typtype, t.typbasetype, t.typtypmod, e.oid
+SELECT t.oid, t.typname, t.typtype, t.typbasetype, t.typtypmod, e.oid, n.nspname
 FROM wanted w
 JOIN pg_catalog.pg_type t ON t.oid = w.oid
+JOIN pg_catalog.pg_namespace n ON n.oid = t.typnamespace
 LEFT JOIN pg_catalog.pg_type e ON e.oid = t.typelem AND e.typarray = t.oid
 """
 
@@ -63,6 +64,19 @@ LEFT JOIN pg_catalog.pg_type e ON e.oid = t.typelem AND e.typarray = t.oid
 def built_in_oid(pg_type: PgType) -> int:
     """0, which leaves the type to the server, for any that has no fixed OID."""
     return _OID_BY_KIND.get(pg_type.kind, 0)
+
+
+def fits(field: messages.Field, expected: Column) -> bool:
+    """Whether a field can be decoded as a column that was described on another database."""
+    wanted = expected.type
+    if field.type_oid not in _BUILT_IN:
+        return wanted.kind in (Kind.OTHER, Kind.ENUM, Kind.ARRAY)
+    found = _with_typmod(_BUILT_IN[field.type_oid], field.typmod)
+    if found.element is not None and wanted.element is not None:
+        found, wanted = found.element, wanted.element
+    if found.kind is Kind.TEXT and wanted.kind in (Kind.OTHER, Kind.ENUM):
+        return True
+    return found.kind is wanted.kind and found.storage == wanted.storage
 
 
 def oid_array(oids: Iterable[int]) -> bytes:
@@ -87,18 +101,21 @@ class TypeNames:
         def define(oid: int) -> PgType:
             if oid in self._types:
                 return self._types[oid]
-            name, category, base, typmod, element = found[oid]
-            pg_type = PgType(Kind.OTHER, name, composite=category == "c")
+            name, category, base, typmod, element, schema = found[oid]
+            origin = schema, name
+            pg_type = PgType(Kind.OTHER, name, composite=category == "c", origin=origin)
             inner = int(base if category == "d" else element or 0)
             if category == "e":
-                pg_type = PgType(Kind.ENUM, name)
+                pg_type = PgType(Kind.ENUM, name, origin=origin)
                 self._enum_oids[oid] = oid
             elif category == "d":
                 pg_type = _with_typmod(define(inner), int(typmod))
             elif element is not None:
                 item = define(inner)
                 decoded = item.kind not in (Kind.OTHER, Kind.ARRAY)
-                pg_type = array_of(item) if decoded else PgType(Kind.OTHER, f"{item}[]")
+                pg_type = (
+                    array_of(item) if decoded else PgType(Kind.OTHER, f"{item}[]", origin=origin)
+                )
             if inner in self._enum_oids and pg_type.kind is not Kind.OTHER:
                 self._enum_oids[oid] = self._enum_oids[inner]
             self._types[oid] = pg_type

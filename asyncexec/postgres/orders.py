@@ -5,6 +5,7 @@ The questions travel in the same flight as the statement.
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from asyncexec.postgres import messages
 from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.flight import Step
 from asyncexec.postgres.oids import oid_array
-from asyncexec.values.types import STRINGS, Collation, Column, Columns, array_of
+from asyncexec.values.types import Collation, Column, Columns, array_of
 
 # The statement is planned but, joined on false, never run. The catalogs are read as JSON because
 # their columns are named differently in each version.
@@ -35,28 +36,31 @@ _CODE_POINT_LOCALES = frozenset({"c", "posix", "c.utf8", "c.utf-8"})
 _CODE_POINT_ENCODINGS = frozenset({"UTF8", "LATIN1", "SQL_ASCII"})
 
 
-def ask_collations(statement: Statement, subquery: str) -> Step:
-    columns = statement.columns
+def ask_collations(
+    subquery: str, width: int, positions: Iterable[int], parameter_oids: Sequence[int] = ()
+) -> Step:
+    # Any type can be cast to text, which keeps its collation if it has one.
     sql = _COLLATIONS.format(
         sql=subquery,
-        columns=", ".join(f"c{i}" for i in range(len(columns))),
-        values=", ".join(
-            f"({i}, pg_catalog.pg_collation_for(q.c{i}))"
-            for i, column in enumerate(columns)
-            if column.type.kind in STRINGS
-        ),
+        columns=", ".join(f"c{i}" for i in range(width)),
+        values=", ".join(f"({i}, pg_catalog.pg_collation_for(q.c{i}::text))" for i in positions),
     )
-    nulls = [None] * len(statement.parameter_oids)
-    return Step(messages.command(sql, nulls, statement.parameter_oids))
+    return Step(messages.command(sql, [None] * len(parameter_oids), parameter_oids))
+
+
+def read_collations(answer: Step, encoding: str) -> dict[int, Collation]:
+    return {
+        int(position): describe_collation(name, json.loads(row), json.loads(database), encoding)
+        for position, name, row, database in answer.rows
+    }
 
 
 def with_collations(columns: Columns, answer: Step, encoding: str) -> Columns:
-    result = list(columns)
-    for position, name, collation, database in answer.rows:
-        column = columns[int(position)]
-        found = describe_collation(name, json.loads(collation), json.loads(database), encoding)
-        result[int(position)] = Column(column.name, replace(column.type, collation=found))
-    return tuple(result)
+    found = read_collations(answer, encoding)
+    return tuple(
+        Column(name, replace(pg_type, collation=found[i]) if i in found else pg_type)
+        for i, (name, pg_type) in enumerate(columns)
+    )
 
 
 def describe_collation(

@@ -33,11 +33,20 @@ class Typed(NamedTuple):
     text: str | None
 
 
+class Written(NamedTuple):
+    """PostgreSQL's text, already in UTF-8."""
+
+    data: bytes
+
+
 class _Unfit(Exception):
     """Its argument says why."""
 
 
-def encode(args: Sequence[object], types: Sequence[PgType]) -> list[messages.Parameter]:
+def encode(
+    args: Sequence[object], types: Sequence[PgType], *, exact: bool = False
+) -> list[messages.Parameter]:
+    """`exact` also refuses what the server would round, in case `types` are out of date."""
     if len(args) != len(types):
         raise PlanError(
             f"the statement takes {len(types)} parameter(s), but {len(args)} were given",
@@ -45,27 +54,45 @@ def encode(args: Sequence[object], types: Sequence[PgType]) -> list[messages.Par
         )
     parameters: list[messages.Parameter] = []
     for number, (value, pg_type) in enumerate(zip(args, types, strict=True), 1):
-        try:
-            if pg_type.kind is Kind.BYTEA and isinstance(value, bytes | bytearray | memoryview):
-                parameters.append(messages.Binary(value))
-            else:
-                written = _write(value, pg_type)
-                parameters.append(None if written is None else written.encode())
-        except (_Unfit, UnicodeEncodeError, OverflowError) as error:
-            reason = "it is not valid Unicode" if isinstance(error, UnicodeError) else error
-            raise PlanError(
-                f"parameter ${number} is {pg_type}, and cannot take this "
-                f"{type(value).__name__}: {reason}",
-                sqlstate="22023",
-            ) from None
+        if exact and pg_type.kind is Kind.DATE and isinstance(value, datetime.datetime):
+            raise _refusal(value, pg_type, number, "its time would be dropped")
+        if isinstance(value, Written):
+            parameters.append(value.data)
+        elif pg_type.kind is Kind.BYTEA and isinstance(value, bytes | bytearray | memoryview):
+            parameters.append(messages.Binary(value))
+        else:
+            written = write(value, pg_type, number)
+            parameters.append(None if written is None else written.encode())
     if sum(len(value) + 6 for value in parameters if value) > messages.MAX_MESSAGE_BYTES:
         raise PlanError("a statement's parameters can take at most 1 GiB", sqlstate="54000")
     return parameters
 
 
+def write(value: object, pg_type: PgType, number: int) -> str | None:
+    """PostgreSQL's text for the parameter with this number."""
+    try:
+        written = _write(value, pg_type)
+        if written is not None and not written.isascii():
+            written.encode()
+    except (_Unfit, OverflowError) as error:
+        raise _refusal(value, pg_type, number, str(error)) from None
+    except UnicodeEncodeError:
+        raise _refusal(value, pg_type, number, "it is not valid Unicode") from None
+    return written
+
+
+def _refusal(value: object, pg_type: PgType, number: int, reason: str) -> PlanError:
+    return PlanError(
+        f"parameter ${number} is {pg_type}, and cannot take this {type(value).__name__}: {reason}",
+        sqlstate="22023",
+    )
+
+
 def _write(value: object, pg_type: PgType) -> str | None:
     if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
+        # In nanoseconds, NumPy would give a bare integer.
+        temporal = value.dtype.kind in "mM"
+        value = (value.astype(f"{value.dtype.kind}8[us]") if temporal else value).tolist()
     match value:
         case None:
             return None

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from itertools import count
 from typing import Protocol
 
+from asyncexec.errors import ClosedError
 from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.driver import Backend
 from asyncexec.postgres.dsn import Dsn
@@ -29,7 +30,7 @@ class Pool:
         self.connect_timeout = connect_timeout
         self.rank = next(_ranks)  # the order in which a query takes several places
         self.types = TypeNames()
-        self.has_schema_shards = False
+        self.has_schema_shards = self.closed = False
         self.holders: set[Holder] = set()
         self.waiters: OrderedDict[Holder, None] = OrderedDict()
         self._idle: list[Connection] = []
@@ -44,10 +45,21 @@ class Pool:
             for other in list(self.holders):
                 other.on_contention()
 
+    def overdraw(self, holder: Holder) -> bool:
+        """Grant a waiter the one spare place, which exists only to break a deadlock."""
+        if len(self.holders) > self.size:
+            return False
+        del self.waiters[holder]
+        self._grant(holder)
+        return True
+
     def release(self, holder: Holder, connection: Connection | None = None) -> None:
         """Give up a place or the wait for one. `connection` is fit for the next holder."""
         self.waiters.pop(holder, None)
         self.holders.discard(holder)
+        if connection is not None and len(self._open) > self.size:
+            connection.backend.close()
+            self._open.discard(connection)
         if connection is not None and connection.wire.lost is None:
             connection.trim()
             self._idle.append(connection)
@@ -63,6 +75,8 @@ class Pool:
         return None
 
     async def open(self) -> Connection:
+        if self.closed:  # under a statement that was still being planned
+            raise ClosedError("the executor was closed")
         connection = Connection(await Backend.open(self.dsn.text, self.connect_timeout))
         self._open.add(connection)
         connection.wire.closed.add_done_callback(lambda _: self._open.discard(connection))

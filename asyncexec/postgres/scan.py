@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from time import perf_counter
 
 from asyncexec.errors import Error, ShardError, ShardUnavailable
@@ -11,17 +10,17 @@ from asyncexec.postgres import messages, oids, orders, parameters
 from asyncexec.postgres.batcher import Batcher
 from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder.contract import CorruptData
+from asyncexec.postgres.errand import Description
 from asyncexec.postgres.failures import connect_failure, flight_failure
 from asyncexec.postgres.flight import DescribeStep, Flight, Step
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.spool import Spool
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.sql.outline import outline
 from asyncexec.values.types import STRINGS, Column, Columns, Kind
-
-Settings = tuple[tuple[str, str | None], ...]  # None is the session's default
 
 # What binding a prepared statement can raise after a table under it has changed.
 _STALE_ERROR_CLASSES = ("0A", "22", "26", "42", "XX")
@@ -41,6 +40,7 @@ class Request:
     writes: bool  # it must not commit before the query has succeeded
     describe_only: bool  # only its columns are wanted
     drains: bool  # nobody reads its rows before the last has come
+    known: Description | None = None  # which saves asking the server, and which it must confirm
 
 
 class _Again(Exception):
@@ -61,7 +61,7 @@ class Scan:
         self._stats = stats
         declared = tuple(map(_declared_oid, request.args))
         self._declared_oids = declared if any(declared) else ()
-        self._key = (request.sql, self._declared_oids, request.settings)
+        self._key = (request.sql, self._declared_oids, request.settings, request.known is None)
         self._preparations = 0
         self._asks_collations = request.compared
         self._collations: Step | None = None
@@ -105,11 +105,15 @@ class Scan:
     async def _attempt(self) -> None:
         request = self._request
         kept = None if request.describe_only else self._transaction.connection.recall(self._key)
-        statement = kept or await self._prepare()
+        if request.known is not None:
+            statement = self._assume(request.known, kept)
+        else:
+            statement = kept or await self._prepare()
         try:
-            values = parameters.encode(request.args, statement.parameter_types)
+            exact = not self._preparations and request.known is None
+            values = parameters.encode(request.args, statement.parameter_types, exact=exact)
         except Error:
-            if self._preparations:
+            if not exact:
                 raise
             statement = await self._prepare()  # the parameters' types may have changed
             values = parameters.encode(request.args, statement.parameter_types)
@@ -119,7 +123,7 @@ class Scan:
             if request.describe_only:
                 if questions:
                     await self._fly(questions)
-                batcher.describe(statement.fields)
+                batcher.describe(statement.fields or ())
             elif request.fetch_size is None or request.writes or not statement.returns_rows:
                 await self._stream(statement, values, batcher, questions)
             else:
@@ -131,11 +135,32 @@ class Scan:
         finally:
             batcher.stop()
 
-    async def _prepare(self) -> Statement:
-        sql, types = self._request.sql, self._lease.pool.types
-        # Named by content, so that behind a pooler one name never means two statements.
+    def _name(self) -> bytes:
+        # By content, so that behind a pooler one name never means two statements.
         digest = hashlib.blake2b(repr(self._key).encode(), digest_size=16).hexdigest()
-        name = f"asyncexec_{digest}".encode()
+        return f"asyncexec_{digest}".encode()
+
+    def _assume(self, known: Description, kept: Statement | None) -> Statement:
+        if kept is not None and (kept.parameter_types, kept.columns) == known:
+            return kept
+        self._preparations += 1
+        # An enum's text is its binary form too, and is all that a fused statement can give.
+        binary = [column.type.kind not in (Kind.OTHER, Kind.ENUM) for column in known.columns]
+        return Statement(
+            name=self._name(),
+            sql=self._request.sql,
+            parameter_oids=(),
+            parameter_types=known.parameters,
+            fields=None,
+            columns=known.columns,
+            returns_rows=True,
+            result_formats=messages.result_formats(binary),
+            enum_oids={},
+            collations_known=True,
+        )
+
+    async def _prepare(self) -> Statement:
+        sql, types, name = self._request.sql, self._lease.pool.types, self._name()
         described = DescribeStep(name, sql, self._declared_oids)
         await self._fly([described])
         fields = described.fields or ()
@@ -164,14 +189,18 @@ class Scan:
         collations = labels = None
         if self._asks_collations and not statement.collations_known:
             shape = outline(statement.sql)
-            collations = (
-                orders.ask_collations(statement, shape.subquery) if shape.is_query else None
-            )
+            if shape.is_query:
+                texts = [i for i, c in enumerate(statement.columns) if c.type.kind in STRINGS]
+                collations = orders.ask_collations(
+                    shape.subquery, len(statement.columns), texts, statement.parameter_oids
+                )
         if statement.enum_oids:
             labels = orders.ask_labels(statement)
         self._collations = collations
 
         def columns() -> Columns:
+            if self._request.known is not None:
+                self._transaction.connection.keep(self._key, statement)
             if collations is not None:
                 encoding = self._transaction.connection.backend.encoding
                 statement.columns = orders.with_collations(statement.columns, collations, encoding)
@@ -182,7 +211,8 @@ class Scan:
         return batcher, [step for step in (collations, labels) if step is not None]
 
     def _must_vacate(self) -> bool:
-        queued = len(self._transaction.connection.wire.flights) > 1
+        transaction = self._transaction
+        queued = len(transaction.connection.wire.flights) > 1 or transaction.held_back > 0
         return queued or self._request.drains or bool(self._lease.pool.waiters)
 
     async def _stream(
@@ -251,9 +281,14 @@ class Scan:
     ) -> None:
         queued_at = perf_counter()
         if settings := self._request.settings:
-            steps = [Step(_set_locally(settings)), *steps]
-        flight = await self._transaction.send(steps, last=last, opens_portal=opens_portal)
-        flight.repeatable = repeatable
+            steps = [Step(set_locally(settings)), *steps]
+        # Where writes are allowed, any statement may call a function that makes one.
+        repeatable &= not (self._leases.writable and (steps[-1].sink is not None))
+        # Each of many shards may fail, and would have all the flights behind it sent again.
+        repeatable &= not (self._request.drains and self._transaction.failures > 1)
+        flight = await self._transaction.send(
+            steps, last=last, opens_portal=opens_portal, repeatable=repeatable
+        )
         try:
             await flight.done
         finally:
@@ -302,13 +337,7 @@ def _declared_oid(arg: object) -> int:
 
 def _open_portal(portal: bytes, statement: Statement, values: list[messages.Parameter]) -> bytes:
     bind = messages.bind(portal, statement.name, values, statement.result_formats)
+    if statement.fields is None:
+        name = statement.name
+        bind = messages.close_statement(name) + messages.parse(name, statement.sql) + bind
     return bind + messages.describe_portal(portal)
-
-
-@lru_cache(maxsize=4096)
-def _set_locally(settings: Settings) -> bytes:
-    calls = (
-        f"pg_catalog.set_config(${2 * i + 1}, ${2 * i + 2}, true)" for i in range(len(settings))
-    )
-    values = [None if text is None else text.encode() for pair in settings for text in pair]
-    return messages.command("SELECT " + ", ".join(calls), values)

@@ -21,6 +21,7 @@ _SAVEPOINT = messages.command("SAVEPOINT asyncexec")
 _RELEASE = messages.command("RELEASE asyncexec")
 _ROLLBACK_TO = messages.command("ROLLBACK TO asyncexec")
 _COMMIT = messages.command("COMMIT")
+_RESET = messages.command("RESET ALL")
 # A read ends this way too, which undoes any setting that it changed.
 _ROLLBACK = messages.command("ROLLBACK")
 
@@ -52,6 +53,7 @@ class Transaction:
         self._writable = writable
         self._tasks = tasks
         self._on_quiet = on_quiet
+        self.held_back = self.failures = 0
         self._begun = False
         self._flights: list[Flight] = []
         self._abandoned: set[Flight] = set()
@@ -66,11 +68,24 @@ class Transaction:
         return not self._flights and self._interruption is None
 
     async def send(
-        self, steps: Sequence[Step], *, last: bool = False, opens_portal: bool = False
+        self,
+        steps: Sequence[Step],
+        *,
+        last: bool = False,
+        opens_portal: bool = False,
+        repeatable: bool = True,
     ) -> Flight:
-        """`last` says that the scan needs nothing more, so a lone one can end the transaction."""
-        while self._interruption is not None:
-            await self._resumed.wait()
+        """`last` says that the scan needs nothing more, so a lone one can end the transaction.
+
+        A flight that is not `repeatable` is never queued behind another, which may be cancelled.
+        """
+        while self._interruption is not None or (self._flights and not repeatable):
+            self.held_back += 1
+            try:
+                self.connection.wire.throttle()
+                await self._resumed.wait()
+            finally:
+                self.held_back -= 1
         before: list[bytes] = []
         after: list[bytes] = []
         if not self._begun:
@@ -79,11 +94,8 @@ class Transaction:
         if self.shared and (opens_portal or self._writable):
             after = [_RELEASE, _SAVEPOINT]  # so that a later rollback leaves this work alone
         elif last and not self.shared:
-            after = [_COMMIT if self._writable else _ROLLBACK]
-        flight = Flight([*map(Step, before), *steps, *map(Step, after)], self._flight_done)
-        self._flights.append(flight)
-        self.connection.send(flight)
-        return flight
+            after = [_COMMIT, _RESET] if self._writable else [_ROLLBACK]
+        return self._send([*map(Step, before), *steps, *map(Step, after)])
 
     def abandon(self, flight: Flight) -> None:
         if not flight.finished:
@@ -92,18 +104,27 @@ class Transaction:
             self.connection.wire.throttle()
             self._watch()
 
-    def end(self, *, commit: bool) -> Flight | None:
+    def commit(self) -> Flight | None:
         assert self.quiet
-        if not self._begun:
-            return None
-        self._begun = False
-        return self._send_control(_COMMIT if commit else _ROLLBACK)
+        return self._send([Step(_COMMIT), Step(_RESET)]) if self._begun else None
+
+    def roll_back(self) -> None:
+        assert self.quiet
+        if self._begun:
+            self._begun = False
+            self._send_control(_ROLLBACK)
 
     def give_up(self) -> None:
         """Drop the connection, whose state is unknown."""
         if self._interruption is not None:
             self._interruption.cancel()
         self.connection.backend.close("the server did not stop a statement in time")
+
+    def _send(self, steps: Sequence[Step]) -> Flight:
+        flight = Flight(steps, self._flight_done)
+        self._flights.append(flight)
+        self.connection.send(flight)
+        return flight
 
     def _flight_done(self, flight: Flight) -> None:
         self._flights.remove(flight)
@@ -115,22 +136,23 @@ class Transaction:
                 self._recover()
             else:
                 self._failed_meanwhile = True
+        if not self._flights:
+            self._resumed.notify()
         self._watch()
 
     def _recover(self) -> None:
+        self.failures += 1
         for flight in self._flights:
             flight.doomed = flight.ignored = True
         self._begun = self.shared
         self._send_control(_ROLLBACK_TO if self.shared else _ROLLBACK)
 
-    def _send_control(self, payload: bytes) -> Flight:
+    def _send_control(self, payload: bytes) -> None:
         def check(flight: Flight) -> None:
-            if flight.error is not None and payload is not _COMMIT:
+            if flight.error is not None:
                 self.connection.backend.close("the query's transaction could not be recovered")
 
-        flight = Flight([Step(payload)], check)
-        self.connection.send(flight)
-        return flight
+        self.connection.send(Flight([Step(payload)], check))
 
     def _watch(self) -> None:
         """Cancel the running statement if nobody wants it, once it has had its grace."""
@@ -139,7 +161,7 @@ class Transaction:
             self._grace_timer = None
         if self.quiet:
             self._on_quiet()
-        elif self._interruption is None and self._may_interrupt():
+        elif self._interruption is None and self._flights[0] in self._abandoned:
             wire = self.connection.wire
             grace = _GRACE_SECONDS + _GRACE_ROUND_TRIPS * wire.round_trip_seconds
             remaining = self._flights[0].started_at + grace - perf_counter()
@@ -151,12 +173,6 @@ class Transaction:
                 flight.ignored = True
             self._interruption = self._tasks.spawn(self._interrupt(grace), "cancel")
             self._interruption.add_done_callback(self._interrupted)
-
-    def _may_interrupt(self) -> bool:
-        return self._flights[0] in self._abandoned and all(
-            flight in self._abandoned or (flight.repeatable and not self._writable)
-            for flight in self._flights
-        )
 
     async def _interrupt(self, interval: float) -> None:
         # A cancel that arrives before its statement is lost, so repeat it.

@@ -5,7 +5,7 @@ so tasks belong to the query instead, and generators only ask for them.
 """
 
 import asyncio
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -61,6 +61,19 @@ class Tasks:
         self._cancelled.discard(task)
         if not task.cancelled():
             task.exception()  # an outcome that nobody came to need is not a lost error
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run at once. The first failure stops the rest, and is raised bare."""
+    pending = list(coroutines)
+    if len(pending) < 2:
+        return [await coroutine for coroutine in pending]
+    tasks = Tasks()
+    running = [tasks.spawn(coroutine, "planning") for coroutine in pending]
+    try:
+        return await asyncio.gather(*running)
+    finally:
+        await tasks.close()
 
 
 class Signal:

@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.sql.names import output_names
-from asyncexec.sql.parse import Tree, check_text, parse, strings, unwrap
+from asyncexec.sql.parse import check_text, parse
+from asyncexec.sql.tree import Tree, list_items, strings, unwrap
 
 MAX_DEPTH = 100
 
@@ -33,7 +34,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Call:
-    """An operator, a test such as "is null", a form such as "case", or a cast such as "::int8"."""
+    """An operator, or such as "is null", "case", "round()" and "::int8"."""
 
     name: str
     args: tuple[Expression, ...]
@@ -42,6 +43,8 @@ class Call:
 Expression = ColumnRef | Constant | Parameter | Call
 
 _BINARY_OPERATORS = frozenset("= <> < <= > >= + - * / % || ~~ !~~".split())
+# With the numbers of arguments. The last is the square root at its argument's scale, for stddev.
+_FUNCTIONS = {"round": (1, 2), "abs": (1,), "asyncexec.root": (1,)}
 
 
 @lru_cache(maxsize=1024)
@@ -121,11 +124,22 @@ def _convert(node: Tree, depth: int) -> Expression:
             right = fields["rexpr"]
             operands = each(
                 *([fields["lexpr"]] if "lexpr" in fields else []),
-                *(right["List"]["items"] if "List" in right else [right]),
+                *(list_items(right) if "List" in right else [right]),
             )
             return _operator(fields["kind"], ".".join(strings(fields["name"])), operands)
+        case "OperatorChain":
+            result, *rest = (
+                _convert(x, depth + len(fields["operators"])) for x in fields["operands"]
+            )
+            for operator, operand in zip(fields["operators"], rest, strict=True):
+                result = _operator("AEXPR_OP", operator, (result, operand))
+            return result
         case "FuncCall":
-            raise _NotLocal(f"the function {strings(fields['funcname'])[-1]}()")
+            name = ".".join(strings(fields["funcname"])).removeprefix("pg_catalog.")
+            plain = fields.keys() == {"funcname", "args", "funcformat"}
+            if not plain or len(fields["args"]) not in _FUNCTIONS.get(name, ()):
+                raise _NotLocal(f"the function {name}()")
+            return Call(f"{name}()", each(*fields["args"]))
     raise _NotLocal("a subquery" if kind == "SubLink" else f"this kind of expression ({kind})")
 
 

@@ -1,9 +1,11 @@
 """The names that PostgreSQL gives to result columns."""
 
-from asyncexec.sql.parse import Tree, strings, unwrap
+from asyncexec.sql.tree import Tree, strings, unwrap
 
 _UNNAMED = "?column?"
-_NAMELESS = frozenset({"A_Const", "ParamRef", "BoolExpr", "NullTest", "BooleanTest"})
+_NAMELESS = frozenset(
+    {"A_Const", "ParamRef", "BoolExpr", "NullTest", "BooleanTest", "OperatorChain"}
+)
 _NAMED_BY_KIND = {
     "A_ArrayExpr": "array",
     "RowExpr": "row",
@@ -18,22 +20,28 @@ class _Unknown(Exception):
 
 def output_names(select: Tree) -> tuple[str, ...] | None:
     """None where only the server knows them."""
-    while "larg" in select:
-        select = select["larg"]
+    while "branches" in select:
+        select = select["branches"][0]["query"]["SelectStmt"]
     if rows := select.get("valuesLists"):
         return tuple(f"column{i + 1}" for i in range(len(rows[0]["List"]["items"])))
+    names = [target_name(target["ResTarget"]) for target in select.get("targetList", ())]
+    return None if None in names else tuple(filter(None, names))
+
+
+def is_star(node: Tree) -> bool:
+    kind, fields = unwrap(node)
+    path = fields.get("fields" if kind == "ColumnRef" else "indirection")
+    return bool(path and "A_Star" in path[-1])
+
+
+def target_name(target: Tree) -> str | None:
+    """From the fields of a ResTarget."""
+    if is_star(target["val"]):
+        return None
     try:
-        return tuple(_target_name(target["ResTarget"]) for target in select.get("targetList", ()))
+        name: str = target.get("name") or _suggested_name(target["val"])[0]
     except _Unknown:
         return None
-
-
-def _target_name(target: Tree) -> str:
-    kind, fields = unwrap(target["val"])
-    path = fields.get("fields" if kind == "ColumnRef" else "indirection")
-    if path and "A_Star" in path[-1]:
-        raise _Unknown
-    name: str = target.get("name") or _suggested_name(target["val"])[0]
     return name
 
 

@@ -1,6 +1,7 @@
-"""Parse trees as plain data: each node is `{"Kind": {field: value}}`, with defaults left out."""
+"""SQL text to trees, within stated limits of size and depth."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 import postgast
@@ -9,13 +10,25 @@ from postgast.errors import check_error
 from postgast.native import lib
 
 from asyncexec.errors import PlanError
+from asyncexec.sql.tree import Tree, transform, without
 
-Tree = dict[str, Any]
+MAX_CHARS = 4 << 20
+# Operators or set operations in a row. PostgreSQL's own stack ends at a few times this.
+MAX_CHAIN = 2000
+# Levels of the tree, of which a nested call takes three and a nested subquery about six.
+MAX_LEVELS = 240
 
 # The parser recurses in C with no guard. This much text cannot nest deeply enough to crash it.
-MAX_PARSED_CHARS = 20_000
-
+_ALWAYS_SAFE_CHARS = 10_000
+_MAX_UNFLATTENED_CHAIN = 16
+_MAX_UNFLATTENED_LITERALS = 64
 _COMMENTS = (pg_query_pb2.SQL_COMMENT, pg_query_pb2.C_COMMENT)
+_POSITIONS = frozenset(
+    {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
+)
+_FLAT_SEPARATORS = frozenset({b",", b"AND", b"OR", b"WHEN", b"SELECT", b";"})
+_NESTING_SEPARATORS = frozenset({b"UNION", b"INTERSECT", b"EXCEPT", b"JOIN"})
+_JSON_TOKEN = re.compile(r'[][{}]|"(?:[^"\\]|\\.)*"|[^][{},:\s"]+')
 
 
 class Token(NamedTuple):
@@ -37,23 +50,37 @@ def check_text(sql: object) -> str:
     return sql
 
 
-def parse(sql: str) -> list[Tree]:
-    """The statements in `sql`."""
-    if len(check_text(sql)) > MAX_PARSED_CHARS:
-        raise PlanError(
-            f"this SQL can have at most {MAX_PARSED_CHARS} characters", sqlstate="54000"
-        )
+def parse(sql: str, *, generated: bool = False) -> list[Tree]:
+    """The statements in `sql`. One that was `generated` from a checked one may be a bit larger."""
+    if not generated:
+        if len(check_text(sql)) > MAX_CHARS:
+            raise PlanError(
+                f"a statement can have at most {MAX_CHARS} characters",
+                sqlstate="54000",
+                hint="Pass long lists as one array parameter: = ANY($1).",
+            )
+        if len(sql) > _ALWAYS_SAFE_CHARS:
+            _check_nesting(sql)
     # JSON, because protobuf refuses a tree of a hundred levels.
     result = lib.pg_query_parse(sql.encode())
     try:
         check_error(result)
-        return [raw["stmt"] for raw in json.loads(result.parse_tree)["stmts"]]
+        document = _load_json(result.parse_tree.decode())
     except postgast.PgQueryError as error:
         raise _syntax_error(error, sql) from None
-    except RecursionError:
-        raise PlanError("this SQL is nested too deeply", sqlstate="54001") from None
     finally:
         lib.pg_query_free_parse_result(result)
+    room = MAX_LEVELS + (MAX_LEVELS // 2 if generated else 0)
+    return [_flatten(raw["stmt"], room) for raw in document["stmts"]]
+
+
+def expression(sql: str, *operands: Tree) -> Tree:
+    """The tree of an expression of ours, with `operands` in place of $1, $2, …"""
+    tree = parse(f"SELECT {sql}")[0]["SelectStmt"]["targetList"][0]["ResTarget"]["val"]
+    filled: Tree = transform(
+        tree, lambda kind, fields: operands[fields["number"] - 1] if kind == "ParamRef" else None
+    )
+    return filled
 
 
 def tokens(sql: str) -> list[Token]:
@@ -66,13 +93,106 @@ def tokens(sql: str) -> list[Token]:
     return [Token(text[t.start : t.end], t.end) for t in scanned if t.token not in _COMMENTS]
 
 
-def unwrap(node: Tree) -> tuple[str, Tree]:
-    return next(iter(node.items()))
+def too_deep() -> PlanError:
+    return PlanError(
+        f"the statement is nested too deeply: the limits are {MAX_CHAIN} operators or set "
+        f"operations in a row, and {MAX_LEVELS} levels of its parse tree",
+        sqlstate="54001",
+    )
 
 
-def strings(nodes: list[Tree]) -> list[str]:
-    return [node["String"]["sval"] for node in nodes]
+def _check_nesting(sql: str) -> None:
+    """Refuses by an upper bound on the depth: the tokens that are not in a flat list."""
+    levels = [[0, 0]]  # for each open bracket: separators that nest, and tokens since a flat one
+    depth = 0
+    for token in tokens(sql):
+        word, level = token.text.upper(), levels[-1]
+        if word in (b"(", b"["):
+            levels.append([1, 0])
+            depth += 1
+        elif word in (b")", b"]") and len(levels) > 1:
+            depth -= sum(levels.pop())
+        elif word in _FLAT_SEPARATORS:
+            depth -= level[1]
+            level[1] = 0
+        else:
+            level[word not in _NESTING_SEPARATORS] += 1
+            depth += 1
+        if depth > 8 * MAX_CHAIN:
+            raise too_deep()
+
+
+def _load_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        pass
+    stack: list[list[Any]] = [[]]
+    for token in _JSON_TOKEN.findall(text):
+        if token in "[{":
+            stack.append([])
+        elif token in "]}":
+            items = stack.pop()
+            stack[-1].append(
+                items if token == "]" else dict(zip(items[::2], items[1::2], strict=True))
+            )
+        else:
+            stack[-1].append(json.loads(token))
+    return stack[0][0]
+
+
+def _flatten(value: Any, room: int) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    if not room:
+        raise too_deep()
+    if isinstance(value, list):
+        return [_flatten(item, room - 1) for item in value]
+    if "larg" in value and "op" in value:
+        value = _flatten_set_operation(value)
+    elif "A_Expr" in value:
+        value = _flatten_operators(value)
+    flat = {name: _flatten(v, room - 1) for name, v in value.items() if name not in _POSITIONS}
+    if flat.get("kind") == "AEXPR_IN":
+        items = flat["rexpr"]["List"]["items"]
+        if len(items) > _MAX_UNFLATTENED_LITERALS and all("A_Const" in item for item in items):
+            flat["rexpr"] = {"List": {"items": [{"Literals": {"_items": items}}]}}
+    return flat
+
+
+def _flatten_set_operation(fields: Tree) -> Tree:
+    """Each branch but the first says in `joined_by` how it meets those before it."""
+    branches = []
+    left = fields
+    while True:
+        operator = left["op"].removeprefix("SETOP_") + (" ALL" if left.get("all") else "")
+        branches.append({"joined_by": operator, "query": {"SelectStmt": left["rarg"]}})
+        left = left["larg"]
+        if "larg" not in left or left.keys() - {"op", "all", "larg", "rarg", "limitOption"}:
+            break
+    if len(branches) > MAX_CHAIN:
+        raise too_deep()
+    branches.append({"query": {"SelectStmt": left}})
+    return without(fields, "larg", "rarg", "all") | {"op": "SETOP_NONE", "branches": branches[::-1]}
+
+
+def _flatten_operators(node: Tree) -> Tree:
+    operands, operators = [], []
+    left = node
+    while (link := left.get("A_Expr", {})).get("kind") == "AEXPR_OP" and "lexpr" in link:
+        if len(link["name"]) > 1:
+            break
+        operands.append(link["rexpr"])
+        operators.append(link["name"][0]["String"]["sval"])
+        left = link["lexpr"]
+    if len(operators) <= _MAX_UNFLATTENED_CHAIN:
+        return node
+    if len(operators) > MAX_CHAIN:
+        raise too_deep()
+    return {"OperatorChain": {"operands": [left, *operands[::-1]], "operators": operators[::-1]}}
 
 
 def _syntax_error(error: postgast.PgQueryError, sql: str) -> PlanError:
+    if "memory exhausted" in error.message:  # the parser's own stack
+        return too_deep()
     return PlanError(error.message, sqlstate="42601", sql=sql, position=error.cursorpos or None)

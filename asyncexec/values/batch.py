@@ -57,9 +57,7 @@ class Batch:
         try:
             arrays = [pa.concat_arrays(p) for p in zip(*(b.arrays for b in batches), strict=True)]
         except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
-            raise ResourceError(
-                "a sort, join or aggregate can hold at most 2 GiB of one text or array column"
-            ) from error
+            raise _too_large() from error
         return cls(columns, arrays, sum(batch.num_rows for batch in batches))
 
     @property
@@ -86,7 +84,10 @@ class Batch:
 
     def take(self, indices: Indices) -> Batch:
         positions = pa.array(indices)
-        return Batch(self.columns, [array.take(positions) for array in self.arrays], len(indices))
+        try:
+            return Batch(self.columns, [a.take(positions) for a in self.arrays], len(indices))
+        except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
+            raise _too_large() from error
 
     def beside(self, other: Batch) -> Batch:
         assert self.num_rows == other.num_rows
@@ -133,4 +134,10 @@ def count_mismatch(sources: str, first: Sequence[str], second: Sequence[str]) ->
         f"{sources} differ in their number of columns: "
         f"{len(first)} ({', '.join(first)}) and {len(second)} ({', '.join(second)})",
         sqlstate="42601",
+    )
+
+
+def _too_large() -> ResourceError:
+    return ResourceError(
+        "a sort, join or aggregate can hold at most 2 GiB of one text or array column"
     )

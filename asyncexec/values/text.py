@@ -2,19 +2,63 @@
 
 import datetime
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from asyncexec.errors import UnsupportedError
 from asyncexec.values import arrays, buffers, decimals
 from asyncexec.values.batch import Vector
-from asyncexec.values.types import INT32_RANGE, INT64_RANGE, MICROSECONDS_PER_DAY, Kind
+from asyncexec.values.types import (
+    FLOATS,
+    INT32_RANGE,
+    INT64_RANGE,
+    INTEGERS,
+    MICROSECONDS_PER_DAY,
+    NUMERICS,
+    Kind,
+)
 
 _DAYS_PER_400_YEARS = 146_097
 _EPOCH = datetime.date(1970, 1, 1)
+_ORDINARY_DAYS = ((datetime.date.min - _EPOCH).days, (datetime.date.max - _EPOCH).days)
+_NEEDS_NO_QUOTES = frozenset({Kind.BOOL, Kind.OID, *INTEGERS, *FLOATS, *NUMERICS})
+
+
+def to_array_literal(pieces: Sequence[Vector]) -> bytes:
+    """All their values as the text of one array."""
+    joined = []
+    for piece in pieces:
+        if len(piece.array):
+            items = _plain_texts(piece)
+            if items is None:
+                items = pa.array(to_texts(piece), pa.string())
+            if piece.type.kind not in _NEEDS_NO_QUOTES:
+                items = pc.replace_substring(pc.replace_substring(items, "\\", "\\\\"), '"', '\\"')
+                items = pc.binary_join_element_wise('"', items, '"', "")
+            whole = pa.ListArray.from_arrays([0, len(items)], items.fill_null("NULL"))
+            joined.append(pc.binary_join(whole, ",")[0].as_buffer())
+    return b"{" + b",".join(joined) + b"}"
+
+
+def _plain_texts(vector: Vector) -> pa.Array | None:
+    """Where Arrow's own text is right, which is much faster."""
+    pg_type, array = vector
+    if pg_type.kind is Kind.DECIMAL:
+        return decimals.to_text(array)
+    if pg_type.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+        days = buffers.numbers(array, f"i{array.type.byte_width}")
+        days = days if pg_type.kind is Kind.DATE else days // MICROSECONDS_PER_DAY
+        ordinary = (
+            _ORDINARY_DAYS[0] <= days.min(initial=0) and days.max(initial=0) <= _ORDINARY_DAYS[1]
+        )
+        return array.cast(pa.string()) if ordinary else None
+    if pg_type.kind in _NEEDS_NO_QUOTES or array.type == pa.string():
+        return array.cast(pa.string())
+    return None
 
 
 def to_texts(vector: Vector) -> list[str | None]:

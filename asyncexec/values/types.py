@@ -100,6 +100,7 @@ class PgType:
     element: PgType | None = None
     composite: bool = False  # IS NULL looks at each of its fields
     arrow: pa.DataType | None = None
+    origin: tuple[str, str] | None = field(default=None, compare=False)  # its schema and name
 
     @cached_property
     def storage(self) -> pa.DataType:

@@ -1,0 +1,66 @@
+"""Checks of single values in the configuration."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from asyncexec.errors import ConfigurationError, suggest
+from asyncexec.postgres.dsn import Dsn
+
+MAX_SECONDS = 10**9
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def seconds(name: str, value: object) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 < value <= MAX_SECONDS
+    ):
+        raise ConfigurationError(f"{name} must be above zero and at most {MAX_SECONDS} seconds")
+    return float(value)
+
+
+def is_storable(text: str) -> bool:
+    return "\0" not in text and text.encode(errors="replace").decode() == text
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigurationError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def names(name: str, value: object) -> tuple[str, ...]:
+    listed = isinstance(value, Collection) and not isinstance(value, str | Mapping)
+    items = tuple(value) if isinstance(value, Collection) else ()
+    if not listed or not all(isinstance(item, str) and is_storable(item) for item in items):
+        raise ConfigurationError(f"{name} must be a list of names")
+    return items
+
+
+def keyed(
+    owner: str, value: object, required: Sequence[str], optional: Sequence[str]
+) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(f"{owner} must be a dict, not {type(value).__name__}")
+    known = [*required, *optional]
+    for key in value:
+        if key not in known:
+            raise ConfigurationError(f'{owner} has an unknown key "{key}"{suggest(key, known)}')
+    for key in required:
+        if key not in value:
+            raise ConfigurationError(f'{owner} has no "{key}"')
+    return value
+
+
+def read_dsn(text: object, owner: str) -> Dsn:
+    def look_up(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise ConfigurationError(
+                f"the DSN of {owner} uses the environment variable {match[1]}, which is not set"
+            )
+        return os.environ[match[1]]
+
+    return Dsn.parse(_VARIABLE.sub(look_up, text) if isinstance(text, str) else text, owner)

@@ -1,0 +1,51 @@
+"""Finds tenants' schemas or databases by pattern."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from asyncexec.catalog.checks import keyed, names, read_dsn
+from asyncexec.errors import ConfigurationError
+from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.errand import Errand, question
+
+_SCHEMAS = """
+SELECT nspname FROM pg_catalog.pg_namespace
+WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'public')
+"""
+_DATABASES = "SELECT datname FROM pg_catalog.pg_database WHERE datallowconn AND NOT datistemplate"
+
+
+@dataclass(frozen=True)
+class Search:
+    dsn: Dsn
+    for_schemas: bool
+    patterns: tuple[str, ...]
+    excluded: tuple[str, ...]
+
+    async def run(self, errand: Errand) -> list[str]:
+        listing = question(_SCHEMAS if self.for_schemas else _DATABASES)
+        await errand.ask(listing)
+        return sorted(
+            name
+            for (name,) in listing.rows
+            if any(fnmatchcase(name, pattern) for pattern in self.patterns)
+            and not any(fnmatchcase(name, pattern) for pattern in self.excluded)
+        )
+
+
+def read_searches(value: object) -> tuple[Search, ...]:
+    return tuple(map(_read_search, value if isinstance(value, list | tuple) else [value]))
+
+
+def _read_search(value: object) -> Search:
+    fields = keyed("discover", value, ["dsn"], ["schemas", "databases", "exclude"])
+    if ("schemas" in fields) == ("databases" in fields):
+        raise ConfigurationError('discover needs either "schemas" or "databases"')
+
+    def patterns(key: str) -> tuple[str, ...]:
+        given = fields.get(key, ())
+        return names(f"discover's {key}", [given] if isinstance(given, str) else given)
+
+    dsn = read_dsn(fields["dsn"], "discover")
+    wanted = patterns("schemas") + patterns("databases")
+    return Search(dsn, "schemas" in fields, wanted, patterns("exclude"))

@@ -1,0 +1,71 @@
+"""Values of a placement's key, as Python values that compare as they do on the server."""
+
+import datetime
+import re
+import uuid
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from asyncexec.values.types import INT64_RANGE, INTEGERS, NUMERICS, Kind, PgType
+
+_ISO_MOMENT = re.compile(
+    r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[-+]\d\d(:\d\d)?)?)?", re.ASCII
+)
+
+
+class NotAKey(Exception):
+    """It is not certain what the server would make of the value, so nothing may be pruned."""
+
+
+def read_key(value: object, key_type: PgType) -> Any:
+    """From a Python value or PostgreSQL's text."""
+    kind = key_type.kind
+    try:
+        if kind in INTEGERS or kind in NUMERICS:
+            return _number(value, whole=kind in INTEGERS)
+        if kind is Kind.UUID and isinstance(value, str | uuid.UUID):
+            return uuid.UUID(str(value))
+        if kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+            return _moment(value, kind)
+    except (ValueError, InvalidOperation):
+        raise NotAKey from None
+    if isinstance(value, str) and (key_type.collation is None or key_type.collation.deterministic):
+        if kind in (Kind.TEXT, Kind.ENUM):
+            return str.__str__(value)
+        if kind is Kind.BPCHAR:
+            return value.rstrip(" ")
+    raise NotAKey
+
+
+def has_known_order(key_type: PgType) -> bool:
+    collation = key_type.collation
+    return key_type.kind is not Kind.ENUM and (collation is None or collation.bytewise)
+
+
+def _number(value: object, *, whole: bool) -> int | Decimal:
+    if type(value) is int and whole:
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | str | Decimal):
+        raise NotAKey
+    number = Decimal(value)
+    if not number.is_finite():
+        raise NotAKey
+    if not whole:
+        return number
+    if not INT64_RANGE[0] <= number <= INT64_RANGE[1] or number != int(number):
+        raise NotAKey
+    return int(number)
+
+
+def _moment(value: object, kind: Kind) -> datetime.date:
+    if isinstance(value, str) and _ISO_MOMENT.fullmatch(value):
+        parse = datetime.date if kind is Kind.DATE else datetime.datetime
+        value = parse.fromisoformat(value)
+    if isinstance(value, datetime.datetime):
+        fits = kind is (Kind.TIMESTAMP if value.utcoffset() is None else Kind.TIMESTAMPTZ)
+    else:
+        fits = kind is Kind.DATE
+    # The first and last years hold the values that stand for the infinities.
+    if not fits or not isinstance(value, datetime.date) or not 1 < value.year < 9999:
+        raise NotAKey
+    return value

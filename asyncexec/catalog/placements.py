@@ -1,0 +1,131 @@
+"""The user's promises about which shard holds which keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncexec.catalog.checks import keyed, names
+from asyncexec.catalog.hashing import hash_remainder
+from asyncexec.catalog.keys import NotAKey, has_known_order, read_key
+from asyncexec.errors import ConfigurationError, suggest
+from asyncexec.values.types import Kind, PgType
+
+# Each method, and the key that describes it.
+_METHODS = {"modulo": "shards", "hash": "shards", "range": "bounds", "list": "values"}
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Rows of the tables in `keys` that have equal keys live on one shard."""
+
+    keys: Mapping[str, str]  # by table
+    method: str | Callable[[Any], str] | None = None
+    shards: tuple[str, ...] = ()
+    by_shard: Mapping[str, Sequence[object]] = field(default_factory=dict)  # bounds or values
+
+    def locator(
+        self, key_type: PgType, configured: Sequence[str], known: Collection[str]
+    ) -> Locator:
+        return Locator(self, key_type, self.shards or tuple(configured), known)
+
+
+class Locator:
+    """A placement, applied to keys of one type. It raises NotAKey where it cannot tell."""
+
+    def __init__(
+        self, placement: Placement, key_type: PgType, order: Sequence[str], known: Collection[str]
+    ) -> None:
+        self.key_type = key_type
+        self._method = placement.method
+        self._order = order
+        self._known = known
+        self._by_shard = {
+            shard: [self._configured_key(shard, value) for value in values]
+            for shard, values in placement.by_shard.items()
+        }
+
+    def shards_with(self, key: Any) -> set[str]:
+        method = self._method
+        if method == "modulo" and isinstance(key, int):
+            return {self._order[key % len(self._order)]}
+        if method == "hash" and self.key_type.kind is not Kind.ENUM:
+            remainder = hash_remainder(key, len(self._order))
+            if remainder is not None:
+                return {self._order[remainder]}
+        if method == "list":
+            return {shard for shard, values in self._by_shard.items() if key in values}
+        if method == "range":
+            return self.shards_above(key) & self.shards_below(key, inclusive=True)
+        if callable(method):
+            shard = method(key)
+            if not isinstance(shard, str) or shard not in self._known:
+                raise ConfigurationError(
+                    f"a placement's function gave {shard!r}, which is not a shard's name"
+                    + suggest(shard, self._known)
+                )
+            return {shard}
+        raise NotAKey
+
+    def shards_above(self, key: Any) -> set[str]:
+        return {s for s, (_, end) in self._ranges().items() if end is None or key < end}
+
+    def shards_below(self, key: Any, *, inclusive: bool) -> set[str]:
+        return {
+            shard
+            for shard, (start, _) in self._ranges().items()
+            if start is None or start < key or (inclusive and start == key)
+        }
+
+    def _ranges(self) -> Mapping[str, Sequence[Any]]:
+        if self._method != "range" or not has_known_order(self.key_type):
+            raise NotAKey
+        return self._by_shard
+
+    def _configured_key(self, shard: str, value: object) -> Any:
+        # TOML has no None, so an open end may be written as inf or -inf.
+        if value is None or value in (math.inf, -math.inf):
+            return None
+        try:
+            return read_key(value, self.key_type)
+        except NotAKey:
+            raise ConfigurationError(
+                f'a placement gives shard "{shard}" {value!r}, '
+                f"which cannot be compared here with a key of type {self.key_type}"
+            ) from None
+
+
+def read_placements(value: object) -> tuple[Placement, ...]:
+    if not isinstance(value, list | tuple):
+        raise ConfigurationError("placements must be a list")
+    placements = tuple(map(_read_placement, value))
+    tables = [table for placement in placements for table in placement.keys]
+    if repeated := next((table for table in tables if tables.count(table) > 1), None):
+        raise ConfigurationError(f'the table "{repeated}" is in two placements')
+    return placements
+
+
+def _read_placement(value: object) -> Placement:
+    fields = keyed("a placement", value, ["keys"], ["method", "shards", "bounds", "values"])
+    keys, method = fields["keys"], fields.get("method")
+    if not isinstance(keys, Mapping) or not keys:
+        raise ConfigurationError("a placement's keys must map each table to its key column")
+    names("a placement's keys", [*keys, *keys.values()])
+    if not (method is None or callable(method) or (isinstance(method, str) and method in _METHODS)):
+        raise ConfigurationError(f'unknown placement method "{method}"{suggest(method, _METHODS)}')
+    described_by = _METHODS[method] if isinstance(method, str) else None
+    for key in fields.keys() - {"keys", "method", described_by}:
+        raise ConfigurationError(f'a placement with the method {method!r} takes no "{key}"')
+    if described_by in (None, "shards"):
+        shards = names("a placement's shards", fields.get("shards", ()))
+        return Placement(dict(keys), method, shards)
+    by_shard = fields.get(described_by or "")
+    if not isinstance(by_shard, Mapping) or not all(
+        isinstance(items, list | tuple | set | range) and (method == "list" or len(items) == 2)
+        for items in by_shard.values()
+    ):
+        form = "[from, to]" if method == "range" else "[value, …]"
+        raise ConfigurationError(f'a {method} placement needs "{described_by}": {{shard: {form}}}')
+    return Placement(dict(keys), method, (), {s: tuple(items) for s, items in by_shard.items()})

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from asyncexec.catalog.shards import Shard
+from asyncexec.nodes.foreign_scan import ForeignScan
+from asyncexec.nodes.scope import Scope
+from asyncexec.postgres.errand import Description
+from asyncexec.postgres.settings import Settings
+from asyncexec.values.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedScan(ForeignScan):
+    """A ForeignScan that the planner wrote, so its parameters and columns are `known`."""
+
+    known: Description
+    settings: Settings
+    volatile: bool = False  # it calls a function that may write
+    essential: bool = False  # a partial answer cannot do without it
+    guards: bool = False  # its rows are no part of the answer
+    fused: tuple[str, ...] = ()  # all the shards that it reads, if they are several
+
+    def __post_init__(self) -> None:
+        """Its text is checked already, and may be too long to look over again."""
+
+    @property
+    def label(self) -> str:
+        return "ForeignScan"
+
+    @property
+    def may_write(self) -> bool:
+        return False
+
+    @property
+    def only_reads(self) -> bool:
+        return not self.volatile
+
+    def column_names(self) -> Sequence[str]:
+        return [column.name for column in self.known.columns]
+
+    def details(self) -> str:
+        return f"on {', '.join(self.fused) or self.shard}"
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        answered = False
+        if not scope.describe_only:
+            async with aclosing(super().exact_batches(scope)) as batches:
+                async for batch in batches:
+                    answered = True
+                    yield batch
+        if not answered:
+            scope.query.strike_off_below(scope.site)
+            yield Batch.nulls(self.known.columns)
+
+    def _how_to_run(self, shard: Shard) -> tuple[Settings, Description | None]:
+        return self.settings, self.known
+
+    @property
+    def _answers(self) -> bool:
+        return not self.guards
+
+    def _may_be_left_out(self, scope: Scope) -> bool:
+        return scope.query.partial and not self.essential

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+
+from asyncexec.errors import PlanError, StaleCatalog
+from asyncexec.nodes.base import Input, Node, Operator
+from asyncexec.nodes.scope import Reader, Scope
+from asyncexec.values.batch import Batch
+from asyncexec.values.types import Column, Columns
+
+_MAX_LISTED_SHARDS = 20
+
+
+@dataclass(frozen=True)
+class Select(Operator):
+    """The root of a planned statement: the child's rows, under the statement's column names.
+
+    `guard` runs beside the child, and gives a row if a view has changed or a table has appeared.
+    No row is passed on before it has ended.
+    """
+
+    child: Node
+    names: Sequence[str]
+    parameter_count: int = 0
+    pruned: Sequence[str] = ()
+    guard: Node | None = None
+    expanded_views: Sequence[str] = ()
+    args: Sequence[object] | None = None  # those that it was planned for, if any
+
+    def inputs(self) -> Sequence[Input]:
+        return [Input(node) for node in (self.child, self.guard) if node is not None]
+
+    def column_names(self) -> Sequence[str]:
+        return self.names
+
+    def details(self) -> str:
+        more = len(self.pruned) - _MAX_LISTED_SHARDS
+        pruned = ", ".join(self.pruned[:_MAX_LISTED_SHARDS]) + (
+            f" and {more} more" if more > 0 else ""
+        )
+        return ", ".join(self.names) + (f"; pruned {pruned}" if pruned else "")
+
+    def check_args(self, args: Sequence[object]) -> None:
+        if len(args) != self.parameter_count:
+            raise PlanError(
+                f"the statement takes {self.parameter_count} parameter(s), but {len(args)} were given",
+                sqlstate="08P01",
+            )
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        child = scope.below(self.child)
+        child.args = scope.args if self.args is None else self.args
+        self.check_args(child.args)
+        guards = [scope.below(self.guard).prefetch()] if self.guard else []
+        seen: Columns | None = None
+        try:
+            async with Reader(child) as batches:
+                async for batch in batches:
+                    if batch.columns is not seen:
+                        for guard in guards if seen is None else ():
+                            if any([changes.num_rows async for changes in guard]):
+                                raise StaleCatalog
+                        seen = batch.columns
+                        named = zip(self.names, seen, strict=True)
+                        columns = tuple(Column(name, column.type) for name, column in named)
+                    yield Batch(columns, batch.arrays, batch.num_rows)
+        finally:
+            await scope.stop([guard.task for guard in guards])

@@ -1,0 +1,267 @@
+"""Resolves the names in a statement. What is wrong with it is mostly left for the server to say."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from asyncexec.catalog.catalog import Catalog, Table
+from asyncexec.catalog.shards import Shard
+from asyncexec.errors import PlanError
+from asyncexec.planner import calls, dependents
+from asyncexec.planner.bound import (
+    TABLE_NAME,
+    Binding,
+    Block,
+    Bound,
+    Cte,
+    Param,
+    binding_of,
+    bindings,
+)
+from asyncexec.planner.from_clause import FromClause
+from asyncexec.planner.namespace import Level, bound_column, check_hidden_columns_stay_hidden, use
+from asyncexec.sql import names
+from asyncexec.sql.deparse import hole
+from asyncexec.sql.tree import Tree, conjuncts, strings, target, transform, unwrap
+
+Ctes = Mapping[str, Cte]
+
+_PLAIN_CLAUSES = (
+    "whereClause",
+    "havingClause",
+    "windowClause",
+    "valuesLists",
+    "limitCount",
+    "limitOffset",
+)
+
+
+def bind(
+    query: Tree,
+    catalog: Catalog,
+    shards: Mapping[str, Shard],
+    kept: Sequence[Collection[str] | None] = (),
+) -> Bound:
+    """`kept` has, for each table in order, the shards that pruning left; None for all."""
+    binder = Binder(catalog, shards, kept)
+    binder.bound.query = binder.select(query, None, {}, None)
+    check_hidden_columns_stay_hidden(binder.bound.tables)
+    return binder.bound
+
+
+class Binder:
+    def __init__(
+        self, catalog: Catalog, shards: Mapping[str, Shard], kept: Sequence[Collection[str] | None]
+    ) -> None:
+        self.bound = Bound()
+        self._catalog = catalog
+        self._shards = shards
+        self._kept = kept
+        self._calls = calls.Calls(catalog, shards, self.bound)
+        self._open_views: list[str] = []
+
+    def find_table(self, path: Sequence[str]) -> Table:
+        return self._catalog.find(path, self._shards)
+
+    def narrowed(self, table: Table) -> Table:
+        kept = self._kept[len(self.bound.tables)] if self._kept else None
+        if kept is None:
+            return table
+        narrow = table.on(kept)
+        # With no shard left, any one gives the right nothing.
+        return (
+            narrow
+            if narrow.relations
+            else replace(table.on([*table.relations][:1]), missing=narrow.missing)
+        )
+
+    def expands(self, table: Table) -> bool:
+        """A view must be expanded only if it is to mean what it would on one server."""
+        alone = self._catalog.options.isolated or table.named_shard or len(self._shards) == 1
+        is_view = any(relation.view_query for relation in table.holders)
+        return is_view and not alone and not table.replicated
+
+    @contextmanager
+    def inside_view(self, view: Table) -> Iterator[None]:
+        if self._open_views.count(view.name) > 1:
+            raise PlanError(f'infinite recursion in the view "{view.name}"', sqlstate="42P17")
+        self.bound.views.append(view)
+        self._open_views.append(view.name)
+        yield
+        self._open_views.pop()
+
+    def select(self, query: Tree, outer: Level | None, ctes: Ctes, within: Block | None) -> Tree:
+        """`within` is the block that it is a subquery of."""
+        block = Block(within.depth + 1, within.outermost or within) if within else Block(0)
+        bound = query | {"_block": block}
+        if "withClause" in query:
+            bound["withClause"], ctes = self._with(query["withClause"], outer, ctes, block)
+        if "branches" in query:
+            bound["branches"] = [
+                branch
+                | {
+                    "query": {
+                        "SelectStmt": self.select(
+                            branch["query"]["SelectStmt"], outer, ctes, within
+                        )
+                    }
+                }
+                for branch in query["branches"]
+            ]
+            block.names = bound["branches"][0]["query"]["SelectStmt"]["_block"].names
+        from_clause, items = FromClause(self, block, outer, ctes).bind(query.get("fromClause", ()))
+        level = Level(block, items, outer)
+        if from_clause:
+            bound["fromClause"] = from_clause
+        if "valuesLists" in query:
+            block.names = list(names.output_names(query) or ())
+        elif "branches" not in query:
+            bound |= self._targets(query.get("targetList", ()), level, ctes)
+        for clause in _PLAIN_CLAUSES:
+            if clause in query:
+                bound[clause] = self.expression(query[clause], level, ctes)
+        for clause in ("groupClause", "sortClause", "distinctClause"):
+            if clause in query:
+                grouping = clause == "groupClause"
+                bound[clause] = [self._key(item, level, ctes, grouping) for item in query[clause]]
+
+        block.aggregated |= "groupClause" in query or "havingClause" in query
+        block.filters = conjuncts(bound.get("whereClause"))
+        for source in block.sources:
+            source.conditions += block.filters
+        return dependents.group_dependent_columns(bound)
+
+    def expression(self, value: Any, level: Level, ctes: Ctes, *, in_from: bool = False) -> Any:
+        def bind_node(kind: str, fields: Tree) -> Tree | None:
+            self._calls.note_names(kind, fields)
+            match kind:
+                case "ColumnRef":
+                    return self._column(fields, level)
+                case "ParamRef":
+                    return hole(Param(fields.get("number", 0)))
+                case "SelectStmt":
+                    return {kind: self.select(fields, level, ctes, level.block)}
+                case "RowExpr" if "args" in fields:
+                    spread = [self._spread(arg, level, ctes) for arg in fields["args"]]
+                    return {
+                        kind: fields | {"args": [value for part in spread for _, value in part]}
+                    }
+                case "TypeCast":
+                    return _table_name(transform(fields, bind_node))
+            if not in_from and (moment := calls.moment_of(kind, fields)):
+                return hole(moment)
+            if kind in calls.KINDS:
+                return {kind: self._calls.classify(kind, transform(fields, bind_node), level)}
+            return None
+
+        return transform(value, bind_node)
+
+    def _with(
+        self, clause: Tree, outer: Level | None, ctes: Ctes, block: Block
+    ) -> tuple[Tree, Ctes]:
+        definitions = [node["CommonTableExpr"] for node in clause["ctes"]]
+        made = [Cte(_cte_names(definition, None)) for definition in definitions]
+        visible = dict(ctes)
+        if clause.get("recursive"):
+            visible |= {d["ctename"]: cte for d, cte in zip(definitions, made, strict=True)}
+        bound = []
+        for definition, cte in zip(definitions, made, strict=True):
+            body = self.select(definition["ctequery"]["SelectStmt"], outer, visible, block)
+            cte.body, cte.names = body, _cte_names(definition, body["_block"])
+            visible = visible | {definition["ctename"]: cte}
+            bound.append(
+                {"CommonTableExpr": definition | {"ctequery": {"SelectStmt": body}, "_cte": cte}}
+            )
+        return clause | {"ctes": bound}, visible
+
+    def _targets(self, targets: Sequence[Tree], level: Level, ctes: Ctes) -> Tree:
+        bound, found = [], []
+        for node in targets:
+            fields = node["ResTarget"]
+            for star_name, value in self._spread(fields["val"], level, ctes):
+                name = star_name or names.target_name(fields)
+                implied = names.target_name({"val": value})
+                bound.append(target(value, None if name == implied else name))
+                found.append(name)
+        level.block.names = None if None in found else list(filter(None, found))
+        return {"targetList": bound} if targets else {}
+
+    def _spread(self, value: Tree, level: Level, ctes: Ctes) -> Sequence[tuple[str | None, Tree]]:
+        """An item of a list in which `*` stands for columns."""
+        if "ColumnRef" not in value or not names.is_star(value):
+            return [(None, self.expression(value, level, ctes))]
+        path = strings(value["ColumnRef"]["fields"][:-1])
+        item = level.find_item(path) if path else None
+        if item is None and (path or not level.items):
+            return [(None, value)]
+        expansion = level.expand(item)
+        return [(None, self._star(value, level))] if expansion is None else expansion
+
+    def _star(self, value: Tree, level: Level) -> Tree:
+        path = strings(value["ColumnRef"]["fields"][:-1])
+        item = level.find_item(path) if path else None
+        sources = tuple(item.leaves if item else level.block.sources)
+        return {
+            "ColumnRef": value["ColumnRef"] | {"_binding": Binding(sources[0], "*", False, sources)}
+        }
+
+    def _column(self, fields: Tree, level: Level) -> Tree:
+        node = {"ColumnRef": fields}
+        if not names.is_star(node):
+            return level.resolve(strings(fields["fields"]))
+        path = strings(fields["fields"][:-1])
+        item = level.find_item(path) if path else None
+        if item is None:
+            return node
+        row = level.whole_row(item, *path)
+        return self._star(node, level) if next(bindings(row)).rivals else row
+
+    def _key(self, item: Tree, level: Level, ctes: Ctes, grouping: bool) -> Tree:
+        """An item of GROUP BY, ORDER BY or DISTINCT ON, where a name or number may be an output."""
+        if not item:
+            return item  # a plain DISTINCT
+        kind, fields = unwrap(item)
+        if kind == "SortBy":
+            return {kind: fields | {"node": self._key(fields["node"], level, ctes, grouping)}}
+        implicit_row = fields.get("row_format") == "COERCE_IMPLICIT_CAST"
+        if grouping and (kind == "GroupingSet" or implicit_row):
+            part = "args" if implicit_row else "content"
+            members = [self._key(member, level, ctes, grouping) for member in fields.get(part, ())]
+            return {kind: fields | ({part: members} if members else {})}
+        known = level.block.names
+        if kind == "A_Const" and "ival" in fields:
+            position = fields["ival"].get("ival", 0) - 1
+            valid = known is not None and 0 <= position < len(known)
+            return {kind: fields | {"_output": position}} if valid else item
+        if kind == "ColumnRef" and len(fields["fields"]) == 1 and not names.is_star(item):
+            [name] = strings(fields["fields"])
+            if name in (known or ()) and not (grouping and level.has_column(name)):
+                if grouping and any(each.open_sources for each in level.items):
+                    level.block.names = None  # it may be an input column after all
+                else:
+                    return {kind: fields | {"_output": (known or []).index(name)}}
+            if known is None and not level.has_column(name):
+                return item
+        bound: Tree = self.expression(item, level, ctes)
+        return bound
+
+
+def _cte_names(definition: Tree, body: Block | None) -> list[str] | None:
+    inner = body.names if body else names.output_names(definition["ctequery"]["SelectStmt"])
+    if inner is None or definition.keys() & {"search_clause", "cycle_clause"}:
+        return None
+    given = strings(definition.get("aliascolnames", ()))
+    return [*given, *inner[len(given) :]]
+
+
+def _table_name(cast: Tree) -> Tree:
+    binding = binding_of(cast["arg"])
+    to_regclass = strings(cast["typeName"]["names"])[-1] == "regclass"
+    if to_regclass and binding and binding.name == "tableoid" and binding.direct:
+        source = binding.source
+        if "tableoid" not in source.names:
+            return bound_column(use(Binding(source, TABLE_NAME)), source.alias, TABLE_NAME)
+    return {"TypeCast": cast}

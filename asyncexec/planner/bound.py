@@ -1,0 +1,170 @@
+"""A statement whose names are resolved: its tree, with these objects in its notes and holes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from asyncexec.catalog.catalog import Table
+from asyncexec.sql.deparse import Template
+from asyncexec.sql.tree import Tree, is_node, unwrap, walk
+
+SHARD = "_shard"
+WHOLE_ROW = "(row)"
+TABLE_NAME = "(table)"  # tableoid::regclass, which only the row's own shard can compute
+SYSTEM_COLUMNS = ("tableoid", "ctid", "xmin", "xmax", "cmin", "cmax")
+
+
+@dataclass(eq=False)
+class Block:
+    """One SELECT, in the `_block` note of its fields."""
+
+    depth: int
+    outermost: Block | None = None  # None if it is one itself, or a branch of one
+    aggregated: bool = False
+    windowed: bool = False
+    names: list[str] | None = None  # None if only the server knows its columns
+    sources: list[Source] = field(default_factory=list)
+    filters: list[Tree] = field(default_factory=list)  # the conjuncts of its WHERE
+    # If a condition on its output holds for its input too: what it stands as, and for which columns.
+    passes_on: tuple[Source, list[tuple[Binding, str]]] | None = None
+
+
+@dataclass(eq=False)
+class Source:
+    """An item of FROM."""
+
+    alias: str
+    block: Block
+    names: list[str] = field(default_factory=list)
+    # What is true of every row of it that can affect the result.
+    conditions: list[Tree] = field(default_factory=list)
+    pinned: set[str] = field(default_factory=set)  # columns used with no reference, as by USING
+    used: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False, kw_only=True)
+class TableSource(Source):
+    table: Table
+    real_names: dict[str, str]  # an alias may rename columns
+    only: bool
+    sample: Template | None = None
+    read_whole: bool = False  # so a column that is added changes the answer
+
+    @property
+    def sharded(self) -> bool:
+        return not self.table.replicated
+
+
+@dataclass(eq=False)
+class Cte:
+    """In the `_cte` note of its definition and of each reference."""
+
+    names: list[str] | None
+    body: Tree | None = None
+    recursive: bool = False
+
+
+class Binding(NamedTuple):
+    """The `_binding` note of a column reference."""
+
+    source: Source
+    name: str
+    direct: bool = True  # as written, it would mean the same with the source alone in FROM
+    rivals: tuple[Source, ...] = ()  # other sources that it may come from
+
+    @property
+    def identity(self) -> tuple[Source, str] | None:
+        return None if self.rivals else (self.source, self.name)
+
+
+class Param(NamedTuple):
+    number: int
+
+
+class Moment(NamedTuple):
+    """`now()` or one of its kin, as written and as a cast of the statement's one moment."""
+
+    sql: str
+    type: str
+
+
+@dataclass
+class Bound:
+    query: Tree = field(default_factory=dict)
+    tables: list[TableSource] = field(default_factory=list)
+    views: list[Table] = field(default_factory=list)  # those that were expanded
+    opaque_functions: list[str] = field(default_factory=list)
+    volatile: bool = False
+    needs_search_path: bool = False
+
+
+def binding_of(node: Tree) -> Binding | None:
+    binding: Binding | None = node.get("ColumnRef", {}).get("_binding")
+    return binding
+
+
+def identity_of(node: Tree) -> tuple[Source, str] | None:
+    binding = binding_of(node)
+    return binding and binding.identity
+
+
+def hole_value(node: Tree) -> Any:
+    return node.get("Hole", {}).get("_value")
+
+
+def bindings(root: object) -> Iterator[Binding]:
+    return (fields["_binding"] for _, fields in walk(root) if "_binding" in fields)
+
+
+def tables_in(root: object, seen: set[Cte] | None = None) -> Iterator[TableSource]:
+    """Also those of the common table expressions that it refers to."""
+    seen = set() if seen is None else seen
+    for kind, fields in walk(root):
+        if isinstance(fields.get("_value"), TableSource):
+            yield fields["_value"]
+        elif kind == "RangeVar" and (cte := fields["_cte"]) not in seen:
+            seen.add(cte)
+            yield from tables_in(cte.body, seen)
+
+
+def is_closed(query: Tree) -> bool:
+    """Whether it can be run by itself."""
+    inside: set[object] = {query["_block"]}
+    wanted: set[object] = set()
+    for kind, fields in walk(query):
+        if binding := fields.get("_binding"):
+            wanted.update(source.block for source in (binding.source, *binding.rivals))
+        elif kind == "RangeVar":
+            wanted.add(fields["_cte"])
+        inside.add(fields.get("_cte") if kind == "CommonTableExpr" else fields.get("_block"))
+    return wanted <= inside
+
+
+def signature(value: Any) -> Any:
+    """Equal for expressions that PostgreSQL takes to be the same."""
+    if isinstance(value, list):
+        return tuple(map(signature, value))
+    if not isinstance(value, dict):
+        return value
+    if is_node(value):
+        kind, fields = unwrap(value)
+        if kind == "Hole":
+            held = fields["_value"]
+            return held.table.name if isinstance(held, TableSource) else held
+        if kind == "Literals":
+            return signature(fields["_items"])
+        if identity := identity_of(value):
+            return identity[0].alias, identity[0].block.depth, identity[1]
+    return tuple(sorted((name, signature(v)) for name, v in value.items() if name[0] != "_"))
+
+
+def outputs(query: Tree) -> list[Tree]:
+    return [target["ResTarget"]["val"] for target in query.get("targetList", ())]
+
+
+def resolved(item: Tree, query: Tree) -> Tree:
+    """An item of GROUP BY, ORDER BY or DISTINCT ON, as the expression that it stands for."""
+    position = unwrap(item)[1].get("_output")
+    return item if position is None else outputs(query)[position]

@@ -1,0 +1,97 @@
+"""What the planner must know of a statement's functions, operators and types."""
+
+from collections.abc import Mapping, Sequence
+
+from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.database import Function
+from asyncexec.catalog.shards import Shard
+from asyncexec.planner.bound import Bound, Moment, bindings
+from asyncexec.planner.namespace import Level
+from asyncexec.sql.tree import Tree, strings
+
+KINDS = frozenset({"FuncCall", "GroupingFunc", "JsonArrayAgg", "JsonObjectAgg"})
+
+_READ_TABLES = frozenset(
+    {"ts_stat", *(f"{what}_to_xml" for what in ("query", "table", "schema", "database"))}
+)
+_CLOCK_FUNCTIONS = frozenset({"now", "transaction_timestamp", "statement_timestamp"})
+_CLOCK_KEYWORDS = {
+    "CURRENT_TIMESTAMP": "timestamptz",
+    "CURRENT_DATE": "date",
+    "CURRENT_TIME": "timetz",
+    "LOCALTIMESTAMP": "timestamp",
+    "LOCALTIME": "time",
+}
+# Those that the grammar does not qualify, and that no tenant's schema can hide.
+_BUILT_IN_TYPES = frozenset(
+    "bool bpchar bytea date float4 float8 inet int2 int4 int8 json jsonb name oid regclass text "
+    "timestamptz timetz uuid".split()
+)
+
+
+def moment_of(kind: str, fields: Tree) -> Moment | None:
+    if kind == "FuncCall" and fields.keys() == {"funcname", "funcformat"}:
+        name = ".".join(strings(fields["funcname"])).removeprefix("pg_catalog.")
+        return Moment(f"{name}()", "timestamptz") if name in _CLOCK_FUNCTIONS else None
+    if kind == "SQLValueFunction":
+        keyword = fields["op"].removeprefix("SVFOP_").removesuffix("_N")
+        precision = f"({fields.get('typmod', 0)})" if fields["op"].endswith("_N") else ""
+        if keyword in _CLOCK_KEYWORDS:
+            return Moment(keyword + precision, _CLOCK_KEYWORDS[keyword] + precision)
+    return None
+
+
+class Calls:
+    def __init__(self, catalog: Catalog, shards: Mapping[str, Shard], bound: Bound) -> None:
+        self._catalog = catalog
+        self._shards = shards
+        self._bound = bound
+        self._known: dict[tuple[str, ...], list[Function]] = {}
+
+    def note_names(self, kind: str, fields: Tree) -> None:
+        """Whether the node may name something that each tenant has its own copy of."""
+        own = False
+        if "typeName" in fields:
+            path = strings(fields["typeName"]["names"])
+            names_a_table = path[-1] == "regclass" and "A_Const" in fields.get("arg", {})
+            own = names_a_table or (len(path) == 1 and path[0] not in _BUILT_IN_TYPES)
+        elif kind == "CollateClause":
+            name = strings(fields["collname"])[0]
+            own = name not in ("C", "POSIX", "default") and not name.endswith("-x-icu")
+        elif kind in ("FuncCall", "A_Expr"):
+            overloads = self._overloads(strings(fields.get("funcname") or fields["name"]))
+            schemas = {schema for overload in overloads for schema in overload.schemas}
+            own = any(overload.opaque for overload in overloads) or bool(
+                schemas - {"pg_catalog", "public"}
+            )
+        self._bound.needs_search_path |= own
+
+    def classify(self, kind: str, call: Tree, level: Level) -> Tree:
+        """Adds the notes `_volatile`, `_opaque`, `_window` and `_aggregate_of` where they hold."""
+        aggregate = kind != "FuncCall"
+        if kind == "FuncCall":
+            path = strings(call["funcname"])
+            overloads = self._overloads(path)
+            aggregate = any(overload.aggregate for overload in overloads)
+            if any(overload.volatile for overload in overloads):
+                call["_volatile"] = self._bound.volatile = True
+            opaque = path[-1] in _READ_TABLES or any(overload.opaque for overload in overloads)
+            if opaque:
+                call["_opaque"] = True
+                if not self._catalog.options.trusted_functions & {path[-1], ".".join(path)}:
+                    self._bound.opaque_functions.append(path[-1])
+        if window := call.get("constructor", call).get("over"):
+            call["_window"], level.block.windowed = window, True
+        elif aggregate:
+            # It belongs to the innermost query that any of its columns comes from.
+            used = {binding.source.block for binding in bindings(call)}
+            owners = (outer.block for outer in level.outward() if outer.block in used)
+            call["_aggregate_of"] = block = next(owners, level.block)
+            block.aggregated = True
+        return call
+
+    def _overloads(self, path: Sequence[str]) -> list[Function]:
+        key = tuple(path)
+        if key not in self._known:
+            self._known[key] = self._catalog.functions(path, self._shards.values())
+        return self._known[key]

@@ -1,0 +1,161 @@
+"""What the rules share while one statement is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.shards import EVALUATOR, Shard
+from asyncexec.errors import UnsupportedError
+from asyncexec.nodes.base import Node
+from asyncexec.nodes.limit import Limit
+from asyncexec.nodes.planned_scan import PlannedScan
+from asyncexec.nodes.query import Environment, Query
+from asyncexec.planner import drift
+from asyncexec.planner.bound import Bound, tables_in
+from asyncexec.planner.places import Places
+from asyncexec.planner.writer import Writer
+from asyncexec.postgres.errand import Description, errand
+from asyncexec.postgres.settings import Settings
+from asyncexec.sql.deparse import Template, deparse
+from asyncexec.sql.tree import Tree
+from asyncexec.values import types
+from asyncexec.values.types import Column, Columns, Kind, PgType
+
+# Only a plan made for the arrays at hand knows how many rows they hold.
+_EVALUATION_SETTINGS = (("plan_cache_mode", "force_custom_plan"), ("jit", "off"))
+
+
+class Context:
+    """`descriptions` outlives it, since a statement is planned again for each set of shards."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        shards: Mapping[str, Shard],
+        bound: Bound,
+        disabled_rules: Collection[str],
+        descriptions: dict[str, Description],
+    ) -> None:
+        self.catalog = catalog
+        self.options = catalog.options
+        self.shards = shards
+        self.bound = bound
+        self.places = Places(shards)
+        self.tenant_schemas = {shard.schema for shard in catalog.all_shards.values()}
+        self.parameters: Sequence[PgType] = ()
+        self.columns: Columns = ()
+        self.home = self._choose_home()
+        chosen = self.options.evaluator
+        self.evaluator_name = (
+            chosen if isinstance(chosen, str) else EVALUATOR if chosen else self.home.name
+        )
+        self._disabled_rules = disabled_rules
+        self._descriptions = descriptions
+
+    def allows(self, rule: str) -> bool:
+        return rule not in self._disabled_rules
+
+    async def check(self) -> None:
+        """Has a server find the statement's errors, its parameters and its columns."""
+        sql = Writer(self, "check").write(deparse(self.bound.query), self.home)
+        self.parameters, self.columns = await self._ask(sql, self.home, 0)
+
+    async def describe(
+        self, query: Tree, template: Template | None = None, on: str | None = None
+    ) -> Columns:
+        shard = self.home if on is None else self.shards[on]
+        sql = Writer(self, "describe").write(template or deparse(query), shard)
+        known = query["_block"].names
+        width = len(known) if known is not None else len((await self._ask(sql, shard, 0)).columns)
+        return (await self._ask(sql, shard, width)).columns
+
+    def scan(
+        self,
+        sql: str,
+        writer: Writer,
+        shard: Shard,
+        columns: Columns,
+        settings: Settings | None = None,
+    ) -> PlannedScan:
+        if settings is None:
+            settings = shard.settings if self.bound.needs_search_path else shard.database_settings
+        known = Description(tuple(writer.arguments.values()), numbered(columns))
+        return PlannedScan(
+            shard.name,
+            sql,
+            tuple(writer.arguments),
+            known=known,
+            settings=settings,
+            volatile=self.bound.volatile,
+        )
+
+    def evaluator_scan(
+        self, sql: str, writer: Writer, columns: Columns, reason: str
+    ) -> PlannedScan:
+        shard = self.evaluator(reason)
+        scan = self.scan(sql, writer, shard, columns, (*shard.settings, *_EVALUATION_SETTINGS))
+        return replace(scan, essential=True)
+
+    def evaluator(self, reason: str) -> Shard:
+        if self.options.evaluator is False:
+            raise UnsupportedError(
+                f"this query needs a server to finish it, because {reason}; evaluator=False forbids that",
+                hint="Name an evaluator, or narrow the query to one shard.",
+            )
+        return self._evaluators[self.evaluator_name]
+
+    async def try_out(self, node: Node) -> Columns:
+        """A node's columns, from a run in which no scan gives a row."""
+        environment = Environment(
+            self.shards, self.options, self.catalog.shards.tasks, self._evaluators
+        )
+        query = Query(Limit(node, 0), environment, args=[None] * len(self.parameters))
+        try:
+            async for _ in query.output:
+                pass
+        finally:
+            await query.close()
+        return query.columns or ()
+
+    @cached_property
+    def _evaluators(self) -> Mapping[str, Shard]:
+        return self.catalog.all_shards | self.catalog.shards.outside
+
+    def carried_type(self, pg_type: PgType, shard: Shard) -> PgType:
+        """The type in which `shard` can hold another shard's values."""
+        if pg_type.name == "regclass":
+            return types.TEXT  # the table may exist on its own shard alone
+        base = pg_type.element or pg_type
+        if base.kind is not Kind.ENUM or base.name in self.catalog.database(shard).enum_names:
+            return pg_type
+        ordered = drift.ordered_columns(self.bound.query)
+        for source in self.bound.tables:
+            for name, real in source.real_names.items():
+                held = source.table.columns[real].type
+                if (held.element or held).name == base.name and ordered(source, name):
+                    raise UnsupportedError(
+                        f'shard "{shard.name}" has no enum {base} by which to order column "{name}"',
+                        hint="Cast the column to text, or name an evaluator that has the enum.",
+                    )
+        return types.TEXT if pg_type.element is None else types.array_of(types.TEXT)
+
+    def _choose_home(self) -> Shard:
+        """The shard that has most of the tables, and so most of the types."""
+        tables = [source.table for source in tables_in(self.bound.query)]
+        return max(self.shards.values(), key=lambda s: sum(s.name in t.relations for t in tables))
+
+    async def _ask(self, sql: str, shard: Shard, width: int) -> Description:
+        key = f"{width} {shard.name}\0{sql}"
+        if key not in self._descriptions:
+            async with errand(
+                shard.pool, shard.name, shard.settings, self.catalog.shards.tasks
+            ) as asking:
+                self._descriptions[key] = await asking.describe(sql, width)
+        return self._descriptions[key]
+
+
+def numbered(columns: Columns) -> Columns:
+    return tuple(Column(f"c{position}", column.type) for position, column in enumerate(columns))

@@ -1,0 +1,202 @@
+"""Turns a query into nodes: by the first rule that applies, or else by gathering its tables."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from asyncexec.errors import UnsupportedError
+from asyncexec.nodes.append import Append
+from asyncexec.nodes.evaluate import Evaluate
+from asyncexec.planner import tenants
+from asyncexec.planner.bound import Binding, TableSource, bindings, is_closed, tables_in
+from asyncexec.planner.context import Context, numbered
+from asyncexec.planner.namespace import bound_column
+from asyncexec.planner.pieces import Candidate, as_query, reading, shard_query, without_unused_ctes
+from asyncexec.planner.places import Place
+from asyncexec.planner.rules.append_branches import append_branches, has_untyped_output
+from asyncexec.planner.rules.finish_here import finish_here
+from asyncexec.planner.rules.fuse_schemas import scan_each
+from asyncexec.planner.rules.gather_rows import gather_rows
+from asyncexec.planner.rules.push_down_distinct import push_down_distinct
+from asyncexec.planner.rules.push_down_filters import Filters, take_filters
+from asyncexec.planner.rules.route import route
+from asyncexec.planner.rules.run_on_each import run_on_each
+from asyncexec.planner.rules.split_aggregates import for_a_server, split_aggregates
+from asyncexec.planner.type_names import can_be_sent
+from asyncexec.planner.writer import Piece, Writer
+from asyncexec.runtime.tasks import together
+from asyncexec.sql.deparse import deparse, hole
+from asyncexec.sql.tree import Tree, conjunction, select, transform, walk, without
+from asyncexec.values.types import Columns
+
+_WHOLE_RULES = (route, run_on_each)
+_SPLITTING_RULES = (split_aggregates, push_down_distinct, gather_rows)
+RULES = (
+    "prune_shards",
+    *(rule.__name__ for rule in _WHOLE_RULES + _SPLITTING_RULES),
+    *"merge_in_order push_down_limit append_branches finish_here fuse_schemas".split(),
+    "push_down_filters",
+)
+
+
+class Reducer:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    async def plan(self, query: Tree, columns: Columns | None = None) -> Piece:
+        """For the statement, or one of its branches."""
+        reduced = await self._reduce(query, final=True, outermost=True)
+        if piece := reduced.get("_piece"):
+            assert isinstance(piece, Piece)
+            return piece
+        context = self._context
+        noted = [
+            fields["_reason"]
+            for _, fields in [("", reduced), *walk(reduced)]
+            if "_reason" in fields
+        ]
+        reason = "; ".join(dict.fromkeys(noted)) or "it combines rows of different shards"
+        writer = Writer(context, "run")
+        sql = writer.write(deparse(for_a_server(reduced)), context.evaluator(reason))
+        columns = numbered(await context.describe(query) if columns is None else columns)
+        scan = context.evaluator_scan(sql, writer, columns, reason)
+        return Piece(Evaluate([piece.node for piece in writer.inputs], scan, reason), columns)
+
+    async def _reduce(self, query: Tree, *, final: bool = False, outermost: bool = False) -> Tree:
+        """An equivalent query that the evaluator can run. Unless `final`, it will have to."""
+        query = without_unused_ctes(query)
+        if not is_closed(query) or not (final or self._needs_shards(query)):
+            return await self._reduce_parts(query, outermost)
+        context = self._context
+        candidate = self._candidate(query, outermost)
+        isolated = bool(context.options.isolated)
+        for rule in _WHOLE_RULES:
+            if (isolated or context.allows(rule.__name__)) and (
+                done := await rule(context, candidate)
+            ):
+                if final or _can_be_sent(done["_piece"]):
+                    return done
+        if appended := await append_branches(context, query, self.plan):
+            if finished := await self._finish(*appended, "only a server can order its rows", final):
+                return finished
+        for splitter in _SPLITTING_RULES:
+            needed = isolated and splitter is gather_rows
+            if (needed or context.allows(splitter.__name__)) and (
+                split := await splitter(context, candidate)
+            ):
+                assert candidate.rows is not None
+                piece = await self._gather(split.on_shards, candidate.rows)
+                if finished := await self._finish(piece, split.finish, split.reason, final):
+                    return finished
+        if isolated and candidate.rows is not None and candidate.rows.spread:
+            raise UnsupportedError(
+                "with isolated=True, this query's rows cannot be gathered from the tenants",
+                hint="List its columns instead of *, and use no anonymous row outside a subquery.",
+            )
+        return await self._reduce_parts(query, outermost)
+
+    def _candidate(self, query: Tree, outermost: bool) -> Candidate:
+        places, block = self._context.places, query["_block"]
+        if self._context.options.isolated and (tenant_place := tenants.isolated_place(query)):
+            if not tenant_place.spread:
+                return Candidate(query, tenant_place, tenant_place, outermost)
+            if "branches" in query:
+                return Candidate(query, None, None, outermost)
+            spans = outermost and (block.aggregated or block.windowed or "distinctClause" in query)
+            return Candidate(query, tenant_place, None if spans else tenant_place, outermost)
+        body = places.of_body(query)
+        return Candidate(
+            query, None if "branches" in query else places.of_rows(query), body, outermost
+        )
+
+    async def _finish(self, piece: Piece, finish: Tree, reason: str, final: bool) -> Tree | None:
+        finish = without_unused_ctes(finish)
+        done = await finish_here(self._context, piece, finish)
+        if done is not None and (final or _can_be_sent(done)):
+            return as_query(done, finish["_block"].names)
+        if not _can_be_sent(piece):
+            return None
+        return await self._reduce_parts(reading(piece, finish), False) | {"_reason": reason}
+
+    async def _gather(self, query: Tree, place: Place) -> Piece:
+        scans, columns = await scan_each(
+            self._context, query, place.shards if place.spread else place.shards[:1]
+        )
+        return Piece(scans[0] if len(scans) == 1 else Append(scans), columns)
+
+    def _needs_shards(self, root: object) -> bool:
+        """Whether it reads anything that the evaluator does not hold whole."""
+        evaluator = self._context.evaluator_name
+        tables = (source.table for source in tables_in(root))
+        return any(
+            evaluator not in t.relations or not (t.replicated or len(t.holders) == 1)
+            for t in tables
+        )
+
+    async def _reduce_parts(self, query: Tree, outermost: bool) -> Tree:
+        filters: Filters = defaultdict(list)
+        if self._context.allows("push_down_filters"):
+            query, filters = take_filters(query)
+        if self._context.options.isolated and "branches" in query and "withClause" in query:
+            query = _with_in_each_branch(query)
+        branches = [branch["query"]["SelectStmt"] for branch in query.get("branches", ())]
+        found = [
+            (kind, fields)
+            for kind, fields in walk(query, lambda kind, _: kind != "SelectStmt")
+            if kind == "SelectStmt" or isinstance(fields.get("_value"), TableSource)
+        ]
+
+        async def replacement(kind: str, fields: Tree) -> Tree:
+            if kind == "Hole":
+                return await self._gather_table(fields["_value"], query, filters[fields["_value"]])
+            if not any(fields is branch for branch in branches):
+                return {kind: await self._reduce(fields)}
+            if has_untyped_output(fields) and not self._context.options.isolated:
+                return {kind: await self._reduce_parts(fields, False)}
+            return {kind: await self._reduce(fields, outermost=outermost)}
+
+        results = await together(replacement(*part) for part in found)
+        by_identity = {
+            id(fields): result for (_, fields), result in zip(found, results, strict=True)
+        }
+        reduced: Tree = transform(query, lambda _, fields: by_identity.get(id(fields)))
+        return reduced
+
+    async def _gather_table(self, source: TableSource, query: Tree, filters: list[Tree]) -> Tree:
+        table = hole(source, source.alias)
+        if not filters and not self._needs_shards(table) and source.sample is None:
+            return table
+        used = {b.name for b in bindings(query) if b.source is source} | source.pinned
+        names = [name for name in source.names if name in used]
+        names += sorted(used & source.used - {*names})
+        values = [bound_column(Binding(source, name), source.alias, name) for name in names]
+        scan = select(fromClause=[table], whereClause=conjunction(filters), _block=source.block)
+        on_shards = shard_query(scan, values)
+        if not self._needs_shards(table):
+            inner = on_shards
+        else:
+            place = self._context.places.of_item(table)
+            assert place is not None
+            inner = as_query(await self._gather(on_shards, place), names)
+        return {
+            "RangeSubselect": {
+                "subquery": {"SelectStmt": inner},
+                "alias": {"aliasname": source.alias},
+            }
+        }
+
+
+def _can_be_sent(piece: Piece) -> bool:
+    return all(can_be_sent(column.type) for column in piece.columns)
+
+
+def _with_in_each_branch(query: Tree) -> Tree:
+    """So that each tenant computes its own."""
+    shared = query["withClause"]
+    branches = []
+    for branch in query["branches"]:
+        inner = branch["query"]["SelectStmt"]
+        own = inner.get("withClause", {})
+        clause = shared | own | {"ctes": shared["ctes"] + own.get("ctes", [])}
+        branches.append(branch | {"query": {"SelectStmt": inner | {"withClause": clause}}})
+    return without(query, "withClause") | {"branches": branches}

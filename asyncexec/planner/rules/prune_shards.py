@@ -1,0 +1,245 @@
+"""Leaves out the shards that cannot have a wanted row, by `_shard` and by the placements.
+
+Every condition that counts here is false for NULL, so it prunes under an outer join too.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.keys import NotAKey, read_key
+from asyncexec.catalog.placements import Locator
+from asyncexec.planner.bound import (
+    SHARD,
+    Bound,
+    Param,
+    Source,
+    TableSource,
+    hole_value,
+    identity_of,
+)
+from asyncexec.planner.places import equalities
+from asyncexec.sql.tree import Tree, list_items, strings, unwrap
+from asyncexec.values.types import INTEGERS, Kind, PgType
+
+Kept = frozenset[str] | None  # None is all
+Test = Callable[[Sequence[object]], Kept]  # of the statement's arguments
+_Value = Callable[[Sequence[object]], object]
+_Locate = Callable[[str, object], set[str]]  # an operator and a value that is not NULL
+
+_FLIPPED = {"<": ">", ">": "<", "<=": ">=", ">=": "<="}
+
+
+class Pruner:
+    def __init__(self, bound: Bound, catalog: Catalog) -> None:
+        self.unknown_names: set[str] = set()  # that `_shard` was compared with
+        self._catalog = catalog
+        if catalog.options.isolated:
+            self._tests = [self._for_tenant(source) for source in bound.tables]
+        else:
+            self._tests = [self._for_table(source, frozenset()) for source in bound.tables]
+
+    def kept(self, args: Sequence[object]) -> tuple[Kept, ...]:
+        """For each table in order."""
+        return tuple(test and test(args) for test in self._tests)
+
+    def _for_tenant(self, source: TableSource) -> Test | None:
+        """All tables of a query run in the same tenants, which its outermost WHERE chooses."""
+        block = source.block.outermost or source.block
+        if not source.sharded or len(source.table.holders) < len(source.table.relations):
+            return None
+        own = [
+            s
+            for s in block.sources
+            if isinstance(s, TableSource) and len(s.table.holders) == len(s.table.relations)
+        ]
+        return _all_of(
+            [
+                self._condition(c, (s, name), locate)
+                for s in own
+                for name, locate in self._keys(s).items()
+                for c in block.filters
+            ]
+        )
+
+    def _for_table(self, source: TableSource, seen: frozenset[Source]) -> Test | None:
+        seen |= {source}
+        return _all_of(
+            [
+                self._for_column(source, name, locate, seen)
+                for name, locate in self._keys(source).items()
+            ]
+        )
+
+    def _keys(self, source: TableSource) -> Mapping[str, _Locate]:
+        table, catalog = source.table, self._catalog
+        keys: dict[str, _Locate] = (
+            {SHARD: self._by_name} if source.sharded and SHARD not in source.names else {}
+        )
+        if (
+            table.placement
+            and table.placement.method
+            and len(table.holders) == len(table.relations)
+        ):
+            for name, real in source.real_names.items():
+                if real == table.key:
+                    locator = table.placement.locator(
+                        table.columns[real].type, catalog.shards.configured, catalog.all_shards
+                    )
+                    keys[name] = partial(_by_placement, locator)
+        return keys
+
+    def _for_column(
+        self, source: Source, name: str, locate: _Locate, seen: frozenset[Source]
+    ) -> Test | None:
+        tests = [
+            self._condition(condition, (source, name), locate) for condition in source.conditions
+        ]
+        for ours, (other, theirs) in equalities(source.conditions):
+            if (
+                ours == (source, name)
+                and other not in seen
+                and _same_family(source, name, other, theirs)
+            ):
+                tests.append(self._for_column(other, theirs, locate, seen | {other}))
+        if passed := source.block.passes_on:
+            outer, columns = passed
+            tests += (
+                self._for_column(outer, new, locate, seen)
+                for binding, new in columns
+                if binding.identity == (source, name)
+                and binding.direct
+                and outer.names.count(new) == 1
+            )
+        return _all_of(tests)
+
+    def _by_name(self, operator: str, value: object) -> set[str]:
+        names = self._catalog.all_shards
+        if not isinstance(value, str):
+            raise NotAKey
+        if operator == "=":
+            if value not in names:
+                self.unknown_names.add(value)
+            return {value}
+        if operator == "<>":
+            return names.keys() - {value}
+        if operator in ("~~", "!~~") and "\\" not in value and value.count("%") < 4:
+            pattern = "".join({"%": ".*", "_": "."}.get(c) or re.escape(c) for c in value)
+            return {
+                n for n in names if bool(re.fullmatch(pattern, n, re.DOTALL)) == (operator == "~~")
+            }
+        raise NotAKey
+
+    def _condition(self, node: Tree, column: object, locate: _Locate) -> Test | None:
+        kind, fields = unwrap(node)
+        if kind == "BoolExpr" and fields["boolop"] != "NOT_EXPR":
+            parts = [self._condition(arg, column, locate) for arg in fields["args"]]
+            return _all_of(parts) if fields["boolop"] == "AND_EXPR" else _any_of(parts)
+        if kind != "A_Expr" or "lexpr" not in fields:
+            return None
+        form, operator, other = fields["kind"], ".".join(strings(fields["name"])), fields["rexpr"]
+        if identity_of(fields["lexpr"]) != column:
+            if form != "AEXPR_OP" or identity_of(other) != column or "~" in operator:
+                return None
+            operator, other = _FLIPPED.get(operator, operator), fields["lexpr"]
+        key_type = locate.args[0].key_type if isinstance(locate, partial) else None
+
+        def compare(operator: str, item: Tree, many: bool = False) -> Test | None:
+            value = _value(item, key_type)
+            return value and partial(_locate, locate, operator, value, many)
+
+        if form in ("AEXPR_OP", "AEXPR_LIKE"):
+            return compare(operator, other)
+        if form == "AEXPR_BETWEEN":
+            return _all_of(list(map(compare, (">=", "<="), list_items(other))))
+        if form == "AEXPR_IN":
+            return (_any_of if operator == "=" else _all_of)(
+                [compare(operator, i) for i in list_items(other)]
+            )
+        if form == "AEXPR_OP_ANY" and "A_ArrayExpr" in other:
+            return _any_of(
+                [compare(operator, item) for item in other["A_ArrayExpr"].get("elements", ())]
+            )
+        return compare(operator, other, many=True) if form == "AEXPR_OP_ANY" else None
+
+
+def _same_family(source: Source, name: str, other: Source, theirs: str) -> bool:
+    if not isinstance(source, TableSource) or not isinstance(other, TableSource):
+        return False
+    if SHARD in (name, theirs):
+        return name == theirs
+    a, b = source.table, other.table
+    if (
+        a.placement is not b.placement
+        or other.real_names.get(theirs) != b.key
+        or not (a.key and b.key)
+    ):
+        return False
+    kinds = {a.columns[a.key].type.kind, b.columns[b.key].type.kind}
+    return len(kinds) == 1 or kinds <= {*INTEGERS}
+
+
+def _value(node: Tree, key_type: PgType | None) -> _Value | None:
+    kind, fields = unwrap(node)
+    if kind == "TypeCast":
+        # Only a cast that cannot change a value that is a key.
+        wanted = key_type.kind if key_type else Kind.TEXT
+        harmless = INTEGERS if wanted in INTEGERS else (wanted,)
+        name = fields["typeName"]
+        return (
+            _value(fields["arg"], key_type)
+            if strings(name["names"])[-1] in harmless and "typmods" not in name
+            else None
+        )
+    if isinstance(held := hole_value(node), Param):
+        return lambda args: args[held.number - 1] if 0 < held.number <= len(args) else NotAKey
+    if kind != "A_Const" or fields.keys() & {"boolval", "bsval"}:
+        return None
+    part = next((name for name in ("ival", "fval", "sval") if name in fields), None)
+    constant = part and fields[part].get(part, 0 if part == "ival" else "")
+    return lambda args: constant
+
+
+def _by_placement(locator: Locator, operator: str, value: object) -> set[str]:
+    key = read_key(value, locator.key_type)
+    if operator == "=":
+        return locator.shards_with(key)
+    if operator in (">", ">="):
+        return locator.shards_above(key)
+    if operator in ("<", "<="):
+        return locator.shards_below(key, inclusive=operator == "<=")
+    raise NotAKey
+
+
+def _locate(
+    locate: _Locate, operator: str, value: _Value, many: bool, args: Sequence[object]
+) -> Kept:
+    given = value(args)
+    values = given if many and given is not None else [given]
+    if not isinstance(values, list | tuple | set | frozenset):
+        return None
+    try:
+        return frozenset().union(*(locate(operator, item) for item in values if item is not None))
+    except NotAKey:
+        return None
+
+
+def _all_of(parts: Sequence[Test | None]) -> Test | None:
+    tests = [test for test in parts if test is not None]
+
+    def test_all(args: Sequence[object]) -> Kept:
+        found = [kept for test in tests if (kept := test(args)) is not None]
+        return frozenset.intersection(*found) if found else None
+
+    return test_all if len(tests) > 1 else next(iter(tests), None)
+
+
+def _any_of(parts: Sequence[Test | None]) -> Test | None:
+    tests = [test for test in parts if test is not None]
+
+    def test_any(args: Sequence[object]) -> Kept:
+        found = [kept for test in tests if (kept := test(args)) is not None]
+        return frozenset().union(*found) if len(found) == len(tests) else None
+
+    return test_any if len(tests) == len(parts) else None

@@ -1,0 +1,21 @@
+"""A query that one shard can answer is sent there as it is."""
+
+from asyncexec.planner.context import Context, numbered
+from asyncexec.planner.pieces import Candidate, as_query
+from asyncexec.planner.writer import Piece, Writer
+from asyncexec.sql.deparse import deparse
+from asyncexec.sql.tree import Tree
+
+
+async def route(context: Context, candidate: Candidate) -> Tree | None:
+    query, place = candidate.query, candidate.body
+    if place is None or place.spread:
+        return None
+    shard = context.home if context.home.name in place.shards else context.shards[place.shards[0]]
+    template = deparse(query)
+    whole = query["_block"] is context.bound.query["_block"]
+    described = whole and shard is context.home
+    columns = context.columns if described else await context.describe(query, template, shard.name)
+    writer = Writer(context, "run", alone=whole)
+    scan = context.scan(writer.write(template, shard), writer, shard, columns)
+    return as_query(Piece(scan, numbered(columns)), [column.name for column in columns])

@@ -1,0 +1,108 @@
+"""Questions that the executor asks a database on its own behalf, each in one round trip."""
+
+import json
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from asyncexec.errors import Error
+from asyncexec.postgres import messages, orders
+from asyncexec.postgres.failures import connect_failure, flight_failure
+from asyncexec.postgres.flight import DescribeStep, Step
+from asyncexec.postgres.leases import Leases, Need
+from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.settings import Settings, set_locally
+from asyncexec.postgres.transaction import Transaction
+from asyncexec.runtime.tasks import Tasks
+from asyncexec.values import arrays
+from asyncexec.values.types import STRINGS, Column, Columns, PgType, array_of
+
+
+class Description(NamedTuple):
+    parameters: tuple[PgType, ...]
+    columns: Columns
+
+
+def question(sql: str, *lists: Iterable[str]) -> Step:
+    """Its parameters are arrays of text."""
+    return Step(messages.command(sql, [arrays.literal(list(texts)).encode() for texts in lists]))
+
+
+def answers(step: Step) -> list[Any]:
+    """The rows of a question that selects one JSON value."""
+    return [json.loads(row[0]) for row in step.rows]
+
+
+class Errand:
+    def __init__(
+        self, transaction: Transaction, pool: Pool, shard: str, settings: Settings
+    ) -> None:
+        self.encoding = transaction.connection.backend.encoding
+        self._transaction = transaction
+        self._pool = pool
+        self._shard = shard
+        self._settings = settings
+
+    async def ask(self, *steps: Step, sql: str = "(a question to the catalog)") -> None:
+        while True:
+            settings = [Step(set_locally(self._settings))] if self._settings else []
+            flight = await self._transaction.send([*settings, *steps])
+            try:
+                await flight.done
+            finally:
+                again = flight.ignored and flight.lost is None
+                self._transaction.abandon(flight)
+            if not again:
+                break
+        if failure := flight_failure(flight, self._shard, sql):
+            raise failure
+
+    async def learn_types(self, oids: Iterable[int]) -> None:
+        if look_up := self._pool.types.look_up(oids):
+            await self.ask(look_up)
+            self._pool.types.learn(look_up.rows)
+
+    async def describe(self, sql: str, width: int = 0) -> Description:
+        """Given its `width` in columns, a query with no parameters is described with collations."""
+        described = DescribeStep(b"", sql, ())
+        collations = orders.ask_collations(sql, width, range(width)) if width else None
+        await self.ask(described, *filter(None, [collations]), sql=sql)
+        fields, types = described.fields or (), self._pool.types
+        await self.learn_types([*described.parameter_oids, *(field.type_oid for field in fields)])
+        found = orders.read_collations(collations, self.encoding) if collations else {}
+        columns = []
+        for position, field in enumerate(fields):
+            pg_type = types.resolve(field.type_oid, field.typmod)
+            if position in found and (base := pg_type.element or pg_type).kind in STRINGS:
+                base = replace(base, collation=found[position])
+                pg_type = base if pg_type.element is None else array_of(base)
+            columns.append(Column(field.name, pg_type))
+        return Description(tuple(map(types.resolve, described.parameter_oids)), tuple(columns))
+
+
+@asynccontextmanager
+async def errand(pool: Pool, shard: str, settings: Settings, tasks: Tasks) -> AsyncIterator[Errand]:
+    leases = Leases(
+        {pool: Need(shard, scans=1)},
+        open_ended=False,
+        aided=False,
+        writable=False,
+        all_pools=tuple,
+        query_tasks=tasks,
+        executor_tasks=tasks,
+        on_contention=lambda: None,
+    )
+    lease = leases.claim(pool, shard)
+    try:
+        try:
+            await leases.wait_for_place(lease)
+            transaction = await lease.transaction()
+        except Error:
+            raise
+        except Exception as cause:
+            raise connect_failure(cause, pool, shard, None) from None
+        yield Errand(transaction, pool, shard, settings)
+    finally:
+        lease.drop()
+        await leases.close()

@@ -1,0 +1,225 @@
+"""Trees to SQL text.
+
+libpg_query's deparser loses parentheses and recurses without a guard. So each compound operand is
+written by itself and put back in parentheses, and the whole is parsed again and compared.
+"""
+
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import postgast
+from postgast import pg_query_pb2
+
+from asyncexec.errors import PlanError, UnsupportedError
+from asyncexec.sql import quote
+from asyncexec.sql.parse import parse
+from asyncexec.sql.tree import Tree, column, is_node, select, target, transform, unwrap, without
+
+# No user's text can contain it, so a marker in the output is always one of ours.
+_MARK = f"m{secrets.token_hex(8)}"
+_HOLE = re.compile(rf"{_MARK}h(\d+)")
+_PIECE = re.compile(rf"(?:SELECT {_MARK}s|{_MARK}p)(\d+)")
+_PARSER_VERSION = postgast.parse("").version
+
+_COMPOUND = frozenset(
+    "A_Expr BoolExpr NullTest BooleanTest CollateClause JsonIsPredicate XmlExpr "
+    "OperatorChain".split()
+)
+_TIGHT_PARENTS = (_COMPOUND - {"BoolExpr"}) | {"TypeCast", "SubLink", "A_Indirection"}
+# Clauses in which the grammar takes only a simple expression.
+_NEED_PARENTHESES = frozenset({"limitCount", "limitOffset", "startOffset", "endOffset"})
+_INFIX = frozenset({"timezone", "overlaps", "is_normalized"})
+
+
+@dataclass(frozen=True)
+class Template:
+    """SQL with holes, whose text differs from shard to shard."""
+
+    texts: tuple[str, ...]
+    holes: tuple[Any, ...]
+
+    def fill(self, write: Callable[[Any], str]) -> str:
+        parts = [self.texts[0]]
+        for hole, text in zip(self.holes, self.texts[1:], strict=True):
+            parts += (write(hole), text)
+        return "".join(parts)
+
+
+def hole(value: object, alias: str | None = None) -> Tree:
+    """An expression, or with an `alias` an item of FROM, whose text is given later."""
+    return {"Hole": {"_value": value, "_alias": alias}}
+
+
+def deparse(query: Tree) -> Template:
+    """From the fields of a SelectStmt."""
+    values: list[object] = []
+
+    def mark(kind: str, fields: Tree) -> Tree | None:
+        if kind != "Hole":
+            return None
+        values.append(fields["_value"])
+        name = f"{_MARK}h{len(values) - 1}"
+        if fields["_alias"] is None:
+            return column(name)
+        alias = {"aliasname": fields["_alias"]}
+        return {"RangeVar": {"relname": name, "inh": True, "relpersistence": "p", "alias": alias}}
+
+    marked = transform({"SelectStmt": query}, mark)
+    try:
+        text = _write_statement(marked["SelectStmt"])
+        faithful = _essence(parse(text, generated=True)) == _essence([marked])
+    except (PlanError, postgast.PgQueryError):
+        faithful = False
+    if not faithful:
+        raise UnsupportedError(
+            "the statement could not be written back as SQL with the same meaning",
+            hint="Rewrite its most unusual construct, or run it as it is with each().",
+        )
+    parts = _HOLE.split(text)
+    return Template(tuple(parts[::2]), tuple(values[int(number)] for number in parts[1::2]))
+
+
+def deparse_expression(node: Tree) -> Template:
+    written = deparse(select(targetList=[target(node)]))
+    return Template((written.texts[0].removeprefix("SELECT "), *written.texts[1:]), written.holes)
+
+
+def deparse_sample(clause: Tree) -> Template:
+    """From the fields of a RangeTableSample, without its relation."""
+    relation = {"RangeVar": {"relname": "t", "inh": True, "relpersistence": "p"}}
+    written = deparse(select(fromClause=[{"RangeTableSample": clause | {"relation": relation}}]))
+    return Template(
+        (written.texts[0].removeprefix("SELECT FROM t"), *written.texts[1:]), written.holes
+    )
+
+
+def _write_statement(query: Tree) -> str:
+    pieces: list[str] = []
+
+    def stand_in(text: str, kind: str = "p") -> Tree:
+        pieces.append(text)
+        return column(f"{_MARK}{kind}{len(pieces) - 1}")
+
+    def simplify(value: Any, parent: str) -> Any:
+        if isinstance(value, list):
+            return [simplify(item, parent) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "branches" in value:
+            body = stand_in(_write_branches(value["branches"]), "s")
+            value = without(value, "branches") | {"targetList": [target(body)]}
+        if not is_node(value):
+            return {
+                name: simplify(v, "TypeCast" if name in _NEED_PARENTHESES else parent)
+                for name, v in value.items()
+                if name[0] != "_"
+            }
+        kind, fields = unwrap(value)
+        if kind == "Literals":
+            return stand_in(", ".join(map(_write_literal, fields["_items"])))
+        if kind == "OperatorChain":
+            return stand_in(_write_chain(fields))
+        if _needs_parentheses(parent, kind, fields):
+            return stand_in(f"({_write_expression(value)})")
+        if kind == "SelectStmt":
+            return {kind: select(targetList=[target(stand_in(_write_statement(fields), "s"))])}
+        special = kind == "FuncCall" and fields.get("funcformat") == "COERCE_SQL_SYNTAX"
+        return {kind: simplify(fields, parent if kind == "List" else "A_Expr" if special else kind)}
+
+    result = pg_query_pb2.ParseResult(version=_PARSER_VERSION)
+    _fill(result.stmts.add().stmt.select_stmt, simplify(query, "SelectStmt"))
+    return _PIECE.sub(lambda match: pieces[int(match[1])], postgast.deparse(result))
+
+
+def _needs_parentheses(parent: str, kind: str, fields: Tree) -> bool:
+    if parent == "BoolExpr":
+        return kind == "BoolExpr"
+    if parent not in _TIGHT_PARENTS:
+        return False
+    if kind == "A_Const":
+        number = fields.get("ival", {}).get("ival") or fields.get("fval", {}).get("fval", "")
+        return parent == "A_Indirection" or (parent != "A_Expr" and str(number).startswith("-"))
+    if parent == "A_Indirection":
+        return kind not in ("String", "A_Indices", "A_Star")
+    special = fields.get("funcformat") == "COERCE_SQL_SYNTAX" and parent != "A_Expr"
+    operator_like = kind == "FuncCall" and fields["funcname"][-1]["String"]["sval"] in _INFIX
+    return kind in _COMPOUND or "testexpr" in fields or special or operator_like
+
+
+def _write_expression(node: Tree) -> str:
+    return _write_statement(select(targetList=[target(node)])).removeprefix("SELECT ")
+
+
+def _write_literal(node: Tree) -> str:
+    fields = node["A_Const"]
+    if "ival" in fields:
+        return str(fields["ival"].get("ival", 0))
+    if "sval" in fields:
+        return quote.literal(fields["sval"].get("sval", ""))
+    return _write_expression(node)
+
+
+def _write_chain(chain: Tree) -> str:
+    first, *rest = (f"({_write_expression(operand)})" for operand in chain["operands"])
+    steps = (
+        f" {operator} {text})" for operator, text in zip(chain["operators"], rest, strict=True)
+    )
+    return "(" * len(rest) + first + "".join(steps)
+
+
+def _write_branches(branches: list[Tree]) -> str:
+    parts: list[str] = []
+    loose = False  # whether INTERSECT would bind more tightly than what is written so far
+    for branch in branches:
+        if operator := branch.get("joined_by"):
+            if operator.startswith("INTERSECT") and loose:
+                parts = ["(", *parts, ")"]
+            loose = not operator.startswith("INTERSECT")
+            parts.append(f" {operator} ")
+        parts.append(f"({_write_statement(branch['query']['SelectStmt'])})")
+    return "".join(parts)
+
+
+@cache
+def _fields_by_json_name(descriptor: Any) -> dict[str, Any]:
+    return {field.json_name: field for field in descriptor.fields}
+
+
+def _fill(message: Any, fields: Tree) -> None:
+    message.SetInParent()
+    known = _fields_by_json_name(message.DESCRIPTOR)
+    for name, value in fields.items():
+        field = known[name]
+        if field.message_type is None:
+            if field.enum_type is not None:
+                value = field.enum_type.values_by_name[value].number
+            setattr(message, field.name, value)
+        elif isinstance(value, list):
+            for item in value:
+                _fill(getattr(message, field.name).add(), item)
+        else:
+            _fill(getattr(message, field.name), value)
+
+
+def _essence(value: Any) -> Any:
+    """What must survive being written and read, in a form that the parser's regrouping spares."""
+    if isinstance(value, list):
+        return [_essence(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "Literals" in value:
+        return value["Literals"]["_items"]
+    essence = {name: _essence(v) for name, v in value.items() if name[0] != "_" and v != []}
+    if essence.get("boolop") in ("AND_EXPR", "OR_EXPR"):
+        first = essence["args"][0].get("BoolExpr", {})
+        if first.get("boolop") == essence["boolop"]:
+            essence["args"][:1] = first["args"]
+    if "branches" in essence:
+        first = essence["branches"][0]["query"]["SelectStmt"]
+        if first.keys() == {"branches", "op", "limitOption"}:
+            essence["branches"][:1] = first["branches"]
+    return essence

@@ -1,0 +1,104 @@
+"""Parse trees as plain data: each node is `{"Kind": {field: value}}`, with defaults left out.
+
+A field whose name starts with `_` is a note of ours. Walks skip it and the deparser ignores it.
+Three forms are ours too, so that no long list is a deep tree:
+
+- a set operation has `branches` in place of `larg` and `rarg`;
+- a long run of binary operators is an `OperatorChain` of `operands` and `operators`;
+- a long list of literals holds one `Literals` node.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Tree = dict[str, Any]
+
+
+def unwrap(node: Tree) -> tuple[str, Tree]:
+    return next(iter(node.items()))
+
+
+def is_node(value: Tree) -> bool:
+    return len(value) == 1 and next(iter(value))[0].isupper()
+
+
+def strings(nodes: Iterable[Tree]) -> list[str]:
+    return [node["String"].get("sval", "") for node in nodes]
+
+
+def string_nodes(texts: Iterable[str]) -> list[Tree]:
+    return [{"String": {"sval": text}} for text in texts]
+
+
+def walk(
+    root: object, enter: Callable[[str, Tree], bool] | None = None
+) -> Iterator[tuple[str, Tree]]:
+    """The kind and fields of each node, parents first. Looks inside one only if `enter` agrees."""
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending.extend(reversed(value))
+        elif isinstance(value, dict):
+            if is_node(value):
+                kind, value = unwrap(value)
+                yield kind, value
+                if enter is not None and not enter(kind, value):
+                    continue
+            pending.extend(reversed([v for name, v in value.items() if name[0] != "_"]))
+
+
+def transform(value: Any, replace: Callable[[str, Tree], Tree | None]) -> Any:
+    """A copy in which a node is what `replace` returns for it; on None, it is looked into."""
+    if isinstance(value, list):
+        return [transform(item, replace) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if is_node(value):
+        kind, fields = unwrap(value)
+        replacement = replace(kind, fields)
+        return {kind: transform(fields, replace)} if replacement is None else replacement
+    return {name: v if name[0] == "_" else transform(v, replace) for name, v in value.items()}
+
+
+def without(fields: Tree, *names: str) -> Tree:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def column(*path: str) -> Tree:
+    return {"ColumnRef": {"fields": string_nodes(path)}}
+
+
+def integer(value: int) -> Tree:
+    return {"A_Const": {"ival": {"ival": value} if value else {}}}
+
+
+def target(value: Tree, name: str | None = None) -> Tree:
+    return {"ResTarget": {"val": value} if name is None else {"name": name, "val": value}}
+
+
+def select(**clauses: Any) -> Tree:
+    """The fields of a SelectStmt. Empty clauses are left out, as the parser leaves them."""
+    return {"op": "SETOP_NONE", "limitOption": "LIMIT_OPTION_DEFAULT"} | {
+        name: clause for name, clause in clauses.items() if clause
+    }
+
+
+def conjuncts(condition: Tree | None) -> list[Tree]:
+    if condition is None:
+        return []
+    if condition.get("BoolExpr", {}).get("boolop") != "AND_EXPR":
+        return [condition]
+    return [part for arg in condition["BoolExpr"]["args"] for part in conjuncts(arg)]
+
+
+def conjunction(parts: list[Tree]) -> Tree | None:
+    if len(parts) > 1:
+        return {"BoolExpr": {"boolop": "AND_EXPR", "args": parts}}
+    return parts[0] if parts else None
+
+
+def list_items(node: Tree) -> list[Tree]:
+    """The items of a List node, with any `Literals` spread out."""
+    items: list[Tree] = node["List"].get("items", [])
+    return items[0]["Literals"]["_items"] if items and "Literals" in items[0] else items

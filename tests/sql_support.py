@@ -1,0 +1,78 @@
+"""The corpus's arrangements, and comparing SQL with the oracle."""
+
+from pathlib import Path
+
+import asyncpg
+
+import asyncexec
+from tests.support import assert_same_rows
+
+CORPUS = [
+    line
+    for path in sorted((Path(__file__).parent / "corpus").glob("*.sql"))
+    if path.name != "schema.sql"
+    for line in path.read_text().splitlines()
+    if not line.startswith("--")
+]
+PLACED = {
+    "replicated": ["countries"],
+    "placements": [
+        {"keys": {"customers": "id", "orders": "customer_id"}, "method": "modulo"},
+        {"keys": {"products": "id"}},
+    ],
+}
+DECODED = set(
+    "bool int2 int4 int8 oid float4 float8 numeric text varchar bpchar name bytea date time "
+    "timestamp timestamptz interval uuid json jsonb tier percent".split()
+)
+
+
+def without_rules(executor, *rules):
+    executor._shared.planner.disabled_rules = frozenset(rules)
+    return executor
+
+
+async def oracle_answer(connection, sql, *args):
+    """The names and rows, with other types as psql prints them; or the SQLSTATE."""
+    try:
+        statement = await connection.prepare(sql)
+        attributes = statement.get_attributes()
+        decoded = [a.type.name.removesuffix("[]").removeprefix("_") in DECODED for a in attributes]
+        if not all(decoded):
+            names = [f"c{i}" for i in range(len(attributes))]
+            printed = "CASE WHEN num_nulls({0}) = 0 THEN format('%s', {0}) END".format
+            values = (n if ok else printed(n) for n, ok in zip(names, decoded, strict=True))
+            wrapped = f"SELECT {', '.join(values)} FROM ({sql}) t({', '.join(names)})"
+            statement = await connection.prepare(wrapped)
+        return [attribute.name for attribute in attributes], await statement.fetch(*args)
+    except asyncpg.PostgresError as error:
+        return error.sqlstate
+
+
+def is_ordered(sql):
+    depth, outside = 0, ""
+    for character in sql:
+        depth += (character == "(") - (character == ")")
+        outside += "" if depth else character
+    return "ORDER BY" in outside
+
+
+async def disagreement(executor, expected, sql, *args):
+    """None if the executor gives the oracle's answer."""
+    try:
+        result = await executor.run(sql, *args, timeout=60)
+    except asyncexec.Error as error:
+        return None if error.sqlstate == expected else f"{sql}\n  raised {error}"
+    if isinstance(expected, str):
+        return f"{sql}\n  did not raise {expected}"
+    try:
+        assert result.columns == expected[0]
+        assert_same_rows(result.rows(), expected[1], ordered=is_ordered(sql))
+    except AssertionError:
+        return f"{sql}\n  gave {result.columns} {result.rows()[:3]}\n  not {expected[0]} {expected[1][:3]}"
+    return None
+
+
+async def assert_agrees(executor, oracle, sql, *args):
+    expected = await oracle_answer(oracle.connection, sql, *args)
+    assert await disagreement(executor, expected, sql, *args) is None
