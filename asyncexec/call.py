@@ -122,7 +122,7 @@ class Call:
                 await query.close()
 
     async def recover(self, error: Error) -> None:
-        """Return if it is worth starting again, having refreshed the catalog; else raise `error`."""
+        """Refresh the catalog and return, if starting again may help; else raise `error`."""
         planned = isinstance(self._query, str) and not self.on_each_shard
         if isinstance(error, UnknownShard):
             curable = bool(self._shared.shards.options.discover)
@@ -133,7 +133,10 @@ class Call:
             _MAX_REFRESHES if isinstance(error, StaleCatalog) else 1
         ):
             if error.sqlstate == "42501" and self._views:
-                error.hint = f'The view "{self._views[0]}" spans shards, so it is expanded, which needs privileges on its tables.'
+                error.hint = (
+                    f'The view "{self._views[0]}" spans shards, so it is expanded, '
+                    "which needs privileges on its tables."
+                )
             raise error
         self._refreshes += 1
         if isinstance(self._query, str):

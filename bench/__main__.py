@@ -13,7 +13,7 @@ from asyncexec.testing import Cluster
 from bench.fixtures import Fixtures
 from bench.harness import Report
 
-SUITES = ("reading", "overlap", "latency", "memory")
+SUITES = ("reading", "overlap", "latency", "memory", "sql")
 
 
 async def run(cluster, suites, report):

@@ -118,7 +118,8 @@ class Generator:
             conditions.append(
                 self.pick(
                     lambda: f"{key} {self.pick('IN', 'NOT IN')} ({self.query(['int'], depth - 1)})",
-                    f"{self.pick('', 'NOT ')}EXISTS (SELECT FROM {inner} WHERE {inner_key} = {key} AND {test})",
+                    f"{self.pick('', 'NOT ')}EXISTS (SELECT FROM {inner} "
+                    f"WHERE {inner_key} = {key} AND {test})",
                     f"{key} < (SELECT count(*) FROM {inner} WHERE {test})",
                 )
             )

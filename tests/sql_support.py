@@ -69,7 +69,7 @@ async def disagreement(executor, expected, sql, *args):
         assert result.columns == expected[0]
         assert_same_rows(result.rows(), expected[1], ordered=is_ordered(sql))
     except AssertionError:
-        return f"{sql}\n  gave {result.columns} {result.rows()[:3]}\n  not {expected[0]} {expected[1][:3]}"
+        return f"{sql}\n  gave {result.columns} {result.rows()[:3]}\n  not {expected[1][:3]}"
     return None
 
 

@@ -145,7 +145,7 @@ class Catalog:
             table,
             replicated=declared in self.options.replicated,
             placement=placement,
-            key=placement and placement.keys[declared],
+            key=placement.keys[declared] if placement else None,
         )
 
     def _declared_as(self, table: Table, qualified: bool, shards: Mapping[str, Shard]) -> str:

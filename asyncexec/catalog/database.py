@@ -54,7 +54,8 @@ SELECT pg_catalog.json_build_array(
     r.xmin::text)
 FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid AND k.contype = 'p' AND NOT k.condeferrable
+LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid
+    AND k.contype = 'p' AND NOT k.condeferrable
 LEFT JOIN pg_catalog.pg_rewrite r ON r.ev_class = c.oid AND r.ev_type = '1' AND c.relkind = 'v'
 WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f', 'S') AND c.relpersistence <> 't' AND (
     c.relname = ANY ($1::name[])

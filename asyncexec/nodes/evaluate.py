@@ -54,7 +54,7 @@ class Evaluate(Operator):
                 if rows > MAX_INPUT_ROWS or size > MAX_INPUT_BYTES:
                     raise ResourceError(
                         f"this query needs a server to finish it ({self.reason}), and more than "
-                        f"{MAX_INPUT_ROWS:,} rows or {MAX_INPUT_BYTES >> 20} MiB would be sent to it",
+                        f"{MAX_INPUT_ROWS:,} rows or {MAX_INPUT_BYTES >> 20} MiB would be sent",
                         sqlstate="54000",
                         hint="Narrow the query: filter or aggregate each table first, select "
                         "fewer columns, or join and partition by _shard or a placement's key.",

@@ -44,7 +44,8 @@ class Select(Operator):
     def check_args(self, args: Sequence[object]) -> None:
         if len(args) != self.parameter_count:
             raise PlanError(
-                f"the statement takes {self.parameter_count} parameter(s), but {len(args)} were given",
+                f"the statement takes {self.parameter_count} parameter(s), "
+                f"but {len(args)} were given",
                 sqlstate="08P01",
             )
 

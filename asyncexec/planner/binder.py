@@ -96,7 +96,7 @@ class Binder:
     def select(self, query: Tree, outer: Level | None, ctes: Ctes, within: Block | None) -> Tree:
         """`within` is the block that it is a subquery of."""
         block = Block(within.depth + 1, within.outermost or within) if within else Block(0)
-        bound = query | {"_block": block}
+        bound: Tree = query | {"_block": block}
         if "withClause" in query:
             bound["withClause"], ctes = self._with(query["withClause"], outer, ctes, block)
         if "branches" in query:

@@ -27,7 +27,7 @@ class Block:
     names: list[str] | None = None  # None if only the server knows its columns
     sources: list[Source] = field(default_factory=list)
     filters: list[Tree] = field(default_factory=list)  # the conjuncts of its WHERE
-    # If a condition on its output holds for its input too: what it stands as, and for which columns.
+    # If a condition on its output holds for its input too: its source and its columns.
     passes_on: tuple[Source, list[tuple[Binding, str]]] | None = None
 
 

@@ -102,7 +102,8 @@ class Context:
     def evaluator(self, reason: str) -> Shard:
         if self.options.evaluator is False:
             raise UnsupportedError(
-                f"this query needs a server to finish it, because {reason}; evaluator=False forbids that",
+                f"this query needs a server to finish it, because {reason}; "
+                "evaluator=False forbids that",
                 hint="Name an evaluator, or narrow the query to one shard.",
             )
         return self._evaluators[self.evaluator_name]
@@ -137,7 +138,7 @@ class Context:
                 held = source.table.columns[real].type
                 if (held.element or held).name == base.name and ordered(source, name):
                     raise UnsupportedError(
-                        f'shard "{shard.name}" has no enum {base} by which to order column "{name}"',
+                        f'shard "{shard.name}" has no enum {base} by which to order "{name}"',
                         hint="Cast the column to text, or name an evaluator that has the enum.",
                     )
         return types.TEXT if pg_type.element is None else types.array_of(types.TEXT)

@@ -16,7 +16,7 @@ _DESCENDING = {"SORTBY_DEFAULT": False, "SORTBY_ASC": False, "SORTBY_DESC": True
 
 
 class Slice(NamedTuple):
-    count: int | Arg | None
+    rows: int | Arg | None
     offset: int | Arg
 
 

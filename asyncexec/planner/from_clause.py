@@ -206,7 +206,7 @@ def _spell_out_natural(join: Tree, item: Item, left: Item, right: Item) -> list[
 def _merge_columns(using: list[str], kind: str, item: Item, left: Item, right: Item) -> list[Tree]:
     """Gives `item` its fields, and returns the equalities that USING stands for."""
     equalities = []
-    hidden = []
+    hidden: list[Field] = []
     for name in using:
         sides = [side.matches(name)[:1] for side in (left, right)]
         for f in sides[0] + sides[1]:

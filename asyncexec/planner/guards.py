@@ -1,4 +1,4 @@
-"""Notices the changes that would make no statement fail: a new view, or a table on one more shard."""
+"""Notices the changes that make no statement fail: a new view, or a table on one more shard."""
 
 from collections import defaultdict
 
@@ -10,12 +10,15 @@ from asyncexec.postgres.errand import Description
 from asyncexec.values import types
 from asyncexec.values.types import Column
 
-_CHANGES = """SELECT true FROM unnest($1::text[], $2::text[], $3::text[]) AS g(schema, name, version)
+_CHANGES = """SELECT true
+FROM unnest($1::text[], $2::text[], $3::text[]) AS g(schema, name, version)
 WHERE version IS DISTINCT FROM (
   SELECT coalesce(r.xmin::text, '') FROM pg_catalog.pg_class c
   LEFT JOIN pg_catalog.pg_rewrite r ON r.ev_class = c.oid AND r.ev_type = '1'
-  WHERE c.relname = g.name::name AND c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't'
-    AND c.relnamespace = (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname = g.schema::name))"""
+  WHERE c.relname = g.name::name AND c.relkind IN ('r', 'p', 'v', 'm', 'f')
+    AND c.relpersistence <> 't'
+    AND c.relnamespace = (
+      SELECT oid FROM pg_catalog.pg_namespace WHERE nspname = g.schema::name))"""
 _KNOWN = Description((types.array_of(types.TEXT),) * 3, (Column("changed", types.BOOL),))
 
 

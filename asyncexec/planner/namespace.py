@@ -142,7 +142,7 @@ class Level:
             raise PlanError(
                 f'column "{SHARD}" does not exist here',
                 sqlstate="42703",
-                hint="Only a sharded table has it. Select it in a subquery or use the view's tables.",
+                hint="Only a sharded table has it. Select it inside the subquery or view.",
             )
         return _anywhere_in(unknown, name) if unknown else column(name)
 

@@ -30,7 +30,7 @@ class Key(NamedTuple):
 
 
 class Place(NamedTuple):
-    """If `spread`, the result is the union of those on `shards`; if not, any of them gives it all."""
+    """If `spread`, the result is the union of those on `shards`; else any one gives it all."""
 
     shards: tuple[str, ...]
     spread: bool = False
@@ -170,8 +170,8 @@ def _of_table(source: TableSource) -> Place:
 def _as_source(place: Place | None, source: Source) -> Place | None:
     if place is None:
         return None
-    names = dict(enumerate(source.names))
-    keys = (k._replace(column=(source, names[k.column])) for k in place.keys if k.column in names)  # type: ignore[index]
+    names: dict[object, str] = dict(enumerate(source.names))
+    keys = (k._replace(column=(source, names[k.column])) for k in place.keys if k.column in names)
     return place._replace(keys=frozenset(keys))
 
 
@@ -217,7 +217,7 @@ def equalities(
 
 
 def _groupings(query: Tree) -> Iterator[list[Tree]]:
-    """For each step that looks at several rows at once, the expressions that they have in common."""
+    """For each step that looks at several rows at once, what they have in common."""
     block = query["_block"]
     if block.aggregated:
         groups = query.get("groupClause", ())
@@ -225,8 +225,8 @@ def _groupings(query: Tree) -> Iterator[list[Tree]]:
     windows = {w["WindowDef"]["name"]: w["WindowDef"] for w in query.get("windowClause", ())}
     clauses = without(query, *_INPUT_CLAUSES, "withClause")
     for _, fields in walk(clauses, lambda kind, _: kind != "SelectStmt") if block.windowed else ():
-        if window := fields.get("_window"):
-            window = windows.get(window.get("name"), window)
+        if "_window" in fields:
+            window: Tree = windows.get(fields["_window"].get("name"), fields["_window"])
             while "refname" in window:
                 window = windows[window["refname"]]
             yield window.get("partitionClause", [])

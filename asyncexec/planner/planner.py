@@ -61,7 +61,7 @@ class Planner:
         return monotonic() - self.catalog.made_at > self._shards.options.refresh_interval
 
     async def refresh(self, *, since: float, keep_plans: bool = False) -> None:
-        """Unless that has been done `since` that moment. Plans notice most changes by themselves."""
+        """Unless it has been done `since` that moment. Plans notice most changes themselves."""
         async with self._refreshing:
             if self.catalog.made_at <= since:
                 before, started = self._shards.by_name, monotonic()
@@ -156,7 +156,8 @@ class Planner:
             name = bound.opaque_functions[0]
             raise UnsupportedError(
                 f"the function {name}() may read a table, and would see only one shard's rows",
-                hint=f'If it reads no sharded table, list "{name}" in trusted_functions or declare it IMMUTABLE.',
+                hint=f'If it reads no sharded table, list "{name}" in trusted_functions '
+                "or declare it IMMUTABLE.",
             )
         piece = await Reducer(context).plan(bound.query, context.columns)
         read = {

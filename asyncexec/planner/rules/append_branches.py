@@ -1,6 +1,7 @@
 """The branches of a UNION ALL are each planned by themselves, and run at once."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from asyncexec.nodes.append import Append
 from asyncexec.nodes.project import Project
@@ -21,7 +22,7 @@ def has_untyped_output(query: Tree) -> bool:
 
 
 async def append_branches(
-    context: Context, query: Tree, plan: Callable[[Tree], Awaitable[Piece]]
+    context: Context, query: Tree, plan: Callable[[Tree], Coroutine[Any, Any, Piece]]
 ) -> tuple[Piece, Tree] | None:
     """With the query that then applies the union's ORDER BY and LIMIT."""
     names = query["_block"].names

@@ -1,4 +1,4 @@
-"""What is left after the shards' part becomes nodes, if their kernels agree with PostgreSQL on it."""
+"""What the shards leave to do becomes nodes, if their kernels agree with PostgreSQL on it."""
 
 from collections.abc import Sequence
 

@@ -8,7 +8,7 @@ from asyncexec.catalog.shards import Shard
 from asyncexec.kernels.sorting import SortKey
 from asyncexec.nodes.base import Node
 from asyncexec.planner.context import Context, numbered
-from asyncexec.planner.type_names import can_be_sent, is_users
+from asyncexec.planner.type_names import can_be_sent, is_users, type_sql
 from asyncexec.planner.writer import Writer
 from asyncexec.sql.deparse import deparse
 from asyncexec.sql.tree import Tree
@@ -22,7 +22,7 @@ _MAX_CHARS = 1 << 20
 async def scan_each(
     context: Context, query: Tree, names: Sequence[str], order: Sequence[SortKey] = ()
 ) -> tuple[list[Node], Columns]:
-    """Scans that together run `query` on each of the shards, and each give their rows in `order`."""
+    """Scans that together run `query` on each shard, each giving its rows in `order`."""
     template = deparse(query)
     columns = numbered(await context.describe(query, template, names[0]))
     fusing = (
@@ -73,4 +73,6 @@ def _shared_form(column: Column) -> str:
     collation = (pg_type.element or pg_type).collation
     if is_users(pg_type):
         return f"{name}::text" + ("[]" if pg_type.element else "")
+    if pg_type.element or pg_type.precision:  # it may be a domain's
+        name += f"::{type_sql(pg_type)}"
     return f'{name} COLLATE "C"' if collation and collation.name != '"default"' else name

@@ -15,7 +15,7 @@ def take_filters(query: Tree) -> tuple[Tree, Filters]:
 
     def take(condition: Tree | None, items: Iterable[Tree]) -> Tree | None:
         tables = {source for item in items for source in _never_null_extended(item)}
-        rest = []
+        rest: list[Tree] = []
         for part in conjuncts(condition):
             source = _only_source(part)
             (filters[source] if source is not None and source in tables else rest).append(part)

@@ -12,9 +12,9 @@ from asyncexec.values.types import INT64_RANGE
 def shard_limit(context: Context, query: Tree) -> Tree:
     """The clauses to give each shard, which must sort as `query` does."""
     wanted = plain_slice(query, context.parameters)
-    if wanted is None or wanted.count is None or not context.allows("push_down_limit"):
+    if wanted is None or wanted.rows is None or not context.allows("push_down_limit"):
         return {"limitOption": "LIMIT_OPTION_DEFAULT"}
-    count, offset = wanted.count, wanted.offset
+    count, offset = wanted.rows, wanted.offset
     if isinstance(count, int) and isinstance(offset, int):
         bound = expression(str(min(count + offset, INT64_RANGE[1])))
     else:
