@@ -21,11 +21,13 @@ from asyncexec.errors import (
     StaleCatalog,
 )
 from asyncexec.nodes import Append, ForeignScan, Limit, LocalScan, Node
+from asyncexec.nodes.direct import DirectRun
 from asyncexec.nodes.labelled import Labelled
 from asyncexec.nodes.query import Deadline, Environment, Query
 from asyncexec.nodes.select import Select
 from asyncexec.nodes.sites import Site
 from asyncexec.planner.planner import Planner
+from asyncexec.values.batch import Batch
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ class Shared:
     def __init__(self, shards: Shards) -> None:
         self.shards = shards
         self.planner = Planner(shards)
-        self.queries: WeakSet[Query] = WeakSet()
+        self.queries: WeakSet[Query | DirectRun] = WeakSet()
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closing: asyncio.Task[None] | None = None
         self.undiscovered = bool(shards.options.discover)
@@ -90,7 +92,25 @@ class Call:
         return replace(plan, args=self._args) if isinstance(plan, Select) and self._args else plan
 
     async def start(self, *, unwrap_explain: bool = False) -> Query:
-        plan, analyze = await self._plan()
+        return await self._start(*await self._plan(), unwrap_explain)
+
+    async def collect(self) -> tuple[Query | DirectRun, list[Batch]]:
+        while True:
+            plan, analyze = await self._plan()
+            query: Query | DirectRun
+            environment = self._environment()
+            plain = analyze is None and not (self._partial or self.first_row_only or self._deadline)
+            if plain and (direct := DirectRun.of(plan, environment, self._args)):
+                self._shared.check_usable()
+                self._shared.queries.add(query := direct)
+            else:
+                query = await self._start(plan, analyze, False)
+            try:
+                return query, await query.collect()
+            except Error as error:
+                await self.recover(error)
+
+    async def _start(self, plan: Node, analyze: bool | None, unwrap_explain: bool) -> Query:
         if analyze is not None and not unwrap_explain:
             lines = (await self.explain(analyze)).split("\n")
             plan = LocalScan(pa.table({"QUERY PLAN": lines}))

@@ -13,7 +13,7 @@ from asyncexec.call import Call, Shared
 from asyncexec.catalog import checks
 from asyncexec.catalog.config import ShardsArgument, read_config
 from asyncexec.catalog.shards import Shards, find_shard
-from asyncexec.errors import ClosedError, Error, PlanError
+from asyncexec.errors import ClosedError, PlanError
 from asyncexec.nodes.base import Node
 from asyncexec.result import Result, Row, Stream
 
@@ -55,7 +55,7 @@ class Executor:
         partial: bool = False,
     ) -> Result:
         """All the rows of a plan or of SQL, in which `args` are $1, $2, …"""
-        return await _collect(self._call(query, args, timeout, partial))
+        return Result(*await self._call(query, args, timeout, partial).collect())
 
     def stream(
         self,
@@ -95,7 +95,7 @@ class Executor:
             raise PlanError(f"each takes SQL, not {type(sql).__name__}")
         call = self._call(sql, args, timeout, partial)
         call.on_each_shard = True
-        return await _collect(call)
+        return Result(*await call.collect())
 
     async def fetch(
         self, query: Node | str, /, *args: object, timeout: float | None = None
@@ -107,7 +107,7 @@ class Executor:
     ) -> Row | None:
         call = self._call(query, args, timeout, False)
         call.first_row_only = True
-        return next(iter((await _collect(call)).rows()), None)
+        return next(iter(Result(*await call.collect()).rows()), None)
 
     async def fetchval(
         self, query: Node | str, /, *args: object, column: int = 0, timeout: float | None = None
@@ -165,14 +165,3 @@ class Executor:
             pool.closed = True
         await shards.tasks.wait()
         await asyncio.gather(*(pool.close() for pool in shards.pools.values()))
-
-
-async def _collect(call: Call) -> Result:
-    while True:
-        query = await call.start()
-        try:
-            return Result(query, [batch async for batch in query.output])
-        except Error as error:
-            await call.recover(error)
-        finally:
-            await query.close()

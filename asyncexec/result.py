@@ -11,6 +11,7 @@ import pyarrow as pa
 from asyncexec.call import Call
 from asyncexec.errors import Error, PlanError
 from asyncexec.nodes.base import column_names
+from asyncexec.nodes.direct import DirectRun
 from asyncexec.nodes.query import Query
 from asyncexec.postgres.python_values import columns_to_python
 from asyncexec.runtime.stats import QueryStats
@@ -62,7 +63,7 @@ def _restore_row(names: tuple[str, ...], values: tuple[Any, ...]) -> Row:
 class Result:
     """Every row of a query."""
 
-    def __init__(self, query: Query, batches: Sequence[Batch]) -> None:
+    def __init__(self, query: Query | DirectRun, batches: Sequence[Batch]) -> None:
         self._columns = query.columns or ()
         self._batches = [Batch(self._columns, b.arrays, b.num_rows) for b in batches]
         self.columns: list[str] = [column.name for column in self._columns]

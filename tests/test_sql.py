@@ -1,5 +1,6 @@
 """SQL: the interface, names, parameters, limits and what EXPLAIN shows."""
 
+import asyncio
 import datetime
 import os
 import uuid
@@ -59,11 +60,13 @@ async def test_golden_plans(executor):
         ),
         ("SELECT count(*) FROM orders JOIN products p ON p.id = product_id AND price > $1", [50]),
         (
-            "SELECT * FROM orders o(a, b) JOIN (products CROSS JOIN countries) j ON j.id = a AND b = 1",
+            "SELECT * FROM orders o(a, b) JOIN (products CROSS JOIN countries) j "
+            "ON j.id = a AND b = 1",
             [],
         ),
         ("SELECT row_to_json(p)::text, (p).id, count(p.*) FROM products p GROUP BY p, id", []),
         ("SELECT e.id, e.doc, e.grid, count(*) FROM exotic e, products GROUP BY e.id", []),
+        ("SELECT price FROM products EXCEPT SELECT balance FROM customers GROUP BY ROLLUP (1)", []),
         ("SELECT (SELECT max(o.total)) FROM orders o", []),
         ("SELECT c.id, t FROM customers c, unnest(tags) t WHERE id < 9 ORDER BY 1, 2", []),
         ("SELECT NULL FROM nothing UNION SELECT id FROM products", []),
@@ -110,7 +113,10 @@ async def test_shard_is_a_hidden_column_and_a_qualifier(executor):
         ["s1"],
         2,
     )
-    sql = "SELECT count(*) FROM s0.customers JOIN s1.public.customers ON s1.customers.id = s0.customers.id + 1"
+    sql = (
+        "SELECT count(*) FROM s0.customers JOIN s1.public.customers "
+        + "ON s1.customers.id = s0.customers.id + 1"
+    )
     assert await executor.fetchval(sql) == 99
     assert await executor.only("s2").fetchval("SELECT count(*) FROM customers") == 100
     with pytest.raises(asyncexec.PlanError, match='unknown shard "s0"'):
@@ -221,3 +227,17 @@ async def test_a_warm_query_takes_one_round_trip_and_so_does_a_new_connection(ex
         "SELECT id FROM orders ORDER BY total, id LIMIT 20",
     ):
         assert [scan.round_trips for scan in (await executor.run(sql)).stats.scans] == [1, 1, 1]
+
+
+async def test_a_routed_statement_stops_when_it_is_cancelled_or_closed(executor, server):
+    sql = "SELECT count(*) AS many FROM s1.orders a, s1.orders b, s1.orders c"
+    for stop in ("cancel", "close"):
+        task = asyncio.create_task(executor.run(sql))
+        await server.until(
+            lambda backends: any(b["state"] == "active" and "many" in b["query"] for b in backends)
+        )
+        await asyncio.sleep(0.05)
+        task.cancel() if stop == "cancel" else await executor.close()
+        with pytest.raises(asyncio.CancelledError if stop == "cancel" else asyncexec.ClosedError):
+            await task
+        await server.assert_nothing_left()

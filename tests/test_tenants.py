@@ -60,7 +60,8 @@ async def test_mixing_tenants_is_never_an_accident(tenants):
         ("SELECT sum(amount * rate) FROM bills, rates WHERE bills._shard <> 't1'", [110]),
         ("SELECT count(*) FROM rates", [1]),
         (
-            "WITH m AS (SELECT min(amount) FROM bills) SELECT sum(min) FROM m UNION SELECT count(*) FROM m ORDER BY 1",
+            "WITH m AS (SELECT min(amount) FROM bills) SELECT sum(min) FROM m "
+            "UNION SELECT count(*) FROM m ORDER BY 1",
             [3, 6],
         ),
         ("SELECT rank() OVER (ORDER BY amount) FROM top ORDER BY 1", [1, 2, 3]),

@@ -27,6 +27,12 @@ async def test_rows_are_asyncpgs(executor, oracle, table):
     await oracle.check(await executor.run(gather(sql)), sql)
 
 
+async def test_a_set_operation_does_not_take_its_first_branchs_scale(executor, oracle):
+    for operator in ("UNION", "EXCEPT", "INTERSECT"):
+        sql = f"SELECT g::numeric(8, 2) AS n FROM generate_series(1, 3) g {operator} SELECT 1.234"
+        await oracle.check(await executor.run(ForeignScan("s0", sql)), sql)
+
+
 async def test_other_types_come_as_psql_prints_them(select):
     result = await select(
         "'10.0.0.2'::inet, int4range(1, 5), (3, 'a,b')::dimensions, ROW(1, 'x'),"
@@ -46,6 +52,11 @@ async def test_a_row_is_a_tuple_with_names(select):
     assert dict(row) == {"a": 1, "count": "x", "b c": None}
     with pytest.raises(KeyError):
         row["z"]
+
+
+async def test_a_declared_numeric_keeps_its_digits_and_nan(select):
+    rows = (await select("unnest('{NaN,0,-1.5}'::numeric[])::numeric(38, 37)")).rows()
+    assert [f"{row[0]:f}" for row in rows] == ["NaN", "0." + "0" * 37, "-1.5" + "0" * 36]
 
 
 async def test_rows_without_columns(executor):

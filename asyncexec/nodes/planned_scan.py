@@ -21,7 +21,7 @@ class PlannedScan(ForeignScan):
     volatile: bool = False  # it calls a function that may write
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
-    fused: tuple[str, ...] = ()  # all the shards that it reads, if they are several
+    fused: tuple[str, ...] = ()  # all the shards that it reads
 
     def __post_init__(self) -> None:
         """Its text is checked already, and may be too long to look over again."""

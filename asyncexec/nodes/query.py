@@ -24,6 +24,7 @@ from asyncexec.postgres.pool import Pool
 from asyncexec.runtime.spool import Spool, SpoolSpace
 from asyncexec.runtime.stats import QueryStats
 from asyncexec.runtime.tasks import Signal, Tasks
+from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns
 
 # How long an error that is sure to end the query waits behind the rows that came before it.
@@ -111,6 +112,12 @@ class Query:
             self._call_later(deadline.remaining, self._time_out, deadline.timeout)
         self.tasks.spawn(self._drive(), "plan").add_done_callback(self._driven)
         self.supervisor = environment.tasks.spawn(self._supervise(), "query")
+
+    async def collect(self) -> list[Batch]:
+        try:
+            return [batch async for batch in self.output]
+        finally:
+            await self.close()
 
     def abort(self, error: Error) -> None:
         """Stop at once. Whoever reads on gets `error`, never a short result."""

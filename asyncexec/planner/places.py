@@ -226,7 +226,8 @@ def _groupings(query: Tree) -> Iterator[list[Tree]]:
     clauses = without(query, *_INPUT_CLAUSES, "withClause")
     for _, fields in walk(clauses, lambda kind, _: kind != "SelectStmt") if block.windowed else ():
         if "_window" in fields:
-            window: Tree = windows.get(fields["_window"].get("name"), fields["_window"])
+            window = fields["_window"]
+            window = windows[window["name"]] if "name" in window else window
             while "refname" in window:
                 window = windows[window["refname"]]
             yield window.get("partitionClause", [])

@@ -58,9 +58,14 @@ class Writer:
         self._alone = alone  # no other statement needs the same now()
         self._numbers: dict[Hashable, int] = {}
 
-    def write(self, template: Template, shard: Shard) -> str:
+    def write(self, template: Template, shard: Shard, *others: Shard) -> str:
+        """With `others`, a table stands for its rows on all these shards of one database."""
+
         def fill(held: object) -> str:
             match held:
+                case TableSource() if others:
+                    scans = (self._table(held, each, as_query=True) for each in (shard, *others))
+                    return f"({' UNION ALL '.join(scans)})"
                 case TableSource():
                     return self._table(held, shard)
                 case Piece():
@@ -94,7 +99,7 @@ class Writer:
             value += "::text"  # one parameter may meet several tenants' copies of its type
         return f"CAST({value} AS {self.type_name(pg_type, shard)})"
 
-    def _table(self, source: TableSource, shard: Shard) -> str:
+    def _table(self, source: TableSource, shard: Shard, *, as_query: bool = False) -> str:
         table = source.table
         relation = table.relations.get(shard.name)
         hidden = [
@@ -113,7 +118,7 @@ class Writer:
         name = quote.qualified(relation.schema, relation.name)
         scan = ("ONLY " if source.only else "") + name
         renamed = any(visible != real for visible, real in source.real_names.items())
-        if not (hidden or renamed or source.read_whole or source.sample):
+        if not (as_query or hidden or renamed or source.read_whole or source.sample):
             return scan
         computed = {
             SHARD: f"{quote.literal(table.holders[relation])}::text",

@@ -10,7 +10,7 @@ from asyncexec.errors import Error
 from asyncexec.postgres import messages, orders
 from asyncexec.postgres.failures import connect_failure, flight_failure
 from asyncexec.postgres.flight import DescribeStep, Step
-from asyncexec.postgres.leases import Leases, Need
+from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
@@ -83,16 +83,7 @@ class Errand:
 
 @asynccontextmanager
 async def errand(pool: Pool, shard: str, settings: Settings, tasks: Tasks) -> AsyncIterator[Errand]:
-    leases = Leases(
-        {pool: Need(shard, scans=1)},
-        open_ended=False,
-        aided=False,
-        writable=False,
-        all_pools=tuple,
-        query_tasks=tasks,
-        executor_tasks=tasks,
-        on_contention=lambda: None,
-    )
+    leases = Leases.for_one_read(pool, shard, tasks)
     lease = leases.claim(pool, shard)
     try:
         try:

@@ -81,6 +81,19 @@ class Leases:
         for pool, need in needs.items():
             self._add(pool, shared=need.shared or open_ended, claims=need.scans)
 
+    @classmethod
+    def for_one_read(cls, pool: Pool, shard: str, tasks: Tasks) -> Leases:
+        return cls(
+            {pool: Need(shard, scans=1)},
+            open_ended=False,
+            aided=False,
+            writable=False,
+            all_pools=tuple,
+            query_tasks=tasks,
+            executor_tasks=tasks,
+            on_contention=lambda: None,
+        )
+
     def enclose(self) -> None:
         """Call in the query's root task, so that queries run from inside its plan know of it."""
         _enclosing.set(self)

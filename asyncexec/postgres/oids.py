@@ -76,6 +76,8 @@ def fits(field: messages.Field, expected: Column) -> bool:
         found, wanted = found.element, wanted.element
     if found.kind is Kind.TEXT and wanted.kind in (Kind.OTHER, Kind.ENUM):
         return True
+    if found.kind is Kind.DECIMAL and wanted.kind is Kind.NUMERIC:
+        return True  # a set operation may claim its first branch's modifier
     return found.kind is wanted.kind and found.storage == wanted.storage
 
 

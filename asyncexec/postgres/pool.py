@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from contextlib import suppress
 from itertools import count
 from typing import Protocol
 
@@ -10,7 +11,9 @@ from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.driver import Backend
 from asyncexec.postgres.dsn import Dsn
 from asyncexec.postgres.oids import TypeNames
+from asyncexec.runtime.tasks import Signal
 
+_CLOSE_SECONDS = 2.0
 _ranks = count()
 
 
@@ -33,6 +36,7 @@ class Pool:
         self.has_schema_shards = self.closed = False
         self.holders: set[Holder] = set()
         self.waiters: OrderedDict[Holder, None] = OrderedDict()
+        self._released = Signal()
         self._idle: list[Connection] = []
         self._open: set[Connection] = set()
 
@@ -57,6 +61,7 @@ class Pool:
         """Give up a place or the wait for one. `connection` is fit for the next holder."""
         self.waiters.pop(holder, None)
         self.holders.discard(holder)
+        self._released.notify()
         if connection is not None and len(self._open) > self.size:
             connection.backend.close()
             self._open.discard(connection)
@@ -83,6 +88,10 @@ class Pool:
         return connection
 
     async def close(self) -> None:
+        with suppress(TimeoutError):  # a statement that is being planned has no query to stop
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                while self.holders:
+                    await self._released.wait()
         self._idle.clear()
         closing = [connection.wire.closed for connection in self._open]
         for connection in list(self._open):

@@ -13,8 +13,16 @@ from asyncpg.pgproto.pgproto import UUID
 from asyncexec.errors import DataError
 from asyncexec.values import arrays, buffers, decimals
 from asyncexec.values.batch import Batch, Vector
-from asyncexec.values.types import INT32_RANGE, INT64_RANGE, MICROSECONDS_PER_DAY, Kind
+from asyncexec.values.types import (
+    INT32_RANGE,
+    INT64_RANGE,
+    MAX_DECIMAL128_DIGITS,
+    MICROSECONDS_PER_DAY,
+    Kind,
+)
 
+_FEW_VALUES = 16
+_NAN = Decimal("NaN")
 _UTC_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _DATE_RANGE = (datetime.date.min, datetime.date.max)
 _DATETIME_RANGE = (datetime.datetime.min, datetime.datetime.max)
@@ -36,6 +44,12 @@ def columns_to_python(batch: Batch) -> list[list[Any]]:
 def to_python(vector: Vector) -> list[Any]:
     array = vector.array
     match vector.type.kind:
+        case Kind.DECIMAL if len(array) < _FEW_VALUES:
+            # Arrow's cast costs more to call than this does, and the NaN marker is too long.
+            return [
+                _NAN if v is not None and len(v.as_tuple().digits) > MAX_DECIMAL128_DIGITS else v
+                for v in array.to_pylist()
+            ]
         case Kind.DECIMAL:
             return _convert(decimals.to_text(array), Decimal)
         case Kind.NUMERIC:

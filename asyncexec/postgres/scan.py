@@ -34,12 +34,12 @@ class Request:
     sql: str
     args: Sequence[object]
     settings: Settings
-    fetch_size: int | None
-    prefetch: int
-    compared: bool  # a node above needs to know its collations
-    writes: bool  # it must not commit before the query has succeeded
-    describe_only: bool  # only its columns are wanted
-    drains: bool  # nobody reads its rows before the last has come
+    fetch_size: int | None = None
+    prefetch: int = 0
+    compared: bool = False  # a node above needs to know its collations
+    writes: bool = False  # it must not commit before the query has succeeded
+    describe_only: bool = False  # only its columns are wanted
+    drains: bool = False  # nobody reads its rows before the last has come
     known: Description | None = None  # which saves asking the server, and which it must confirm
 
 
@@ -65,7 +65,16 @@ class Scan:
         self._preparations = 0
         self._asks_collations = request.compared
         self._collations: Step | None = None
+        self._flight: Flight | None = None
+        self._interruption: Error | None = None
         self._transaction: Transaction
+
+    def interrupt(self, error: Error) -> None:
+        """Have `run` raise `error`, for a scan that has no task of its own to cancel."""
+        self._interruption = error
+        if self._flight is not None and not self._flight.finished:
+            self._flight.reject(error)
+            self._transaction.abandon(self._flight)
 
     async def run(self) -> None:
         request = self._request
@@ -279,6 +288,8 @@ class Scan:
         opens_portal: bool = False,
         repeatable: bool = True,
     ) -> None:
+        if self._interruption is not None:
+            raise self._interruption
         queued_at = perf_counter()
         if settings := self._request.settings:
             steps = [Step(set_locally(settings)), *steps]
@@ -286,7 +297,7 @@ class Scan:
         repeatable &= not (self._leases.writable and (steps[-1].sink is not None))
         # Each of many shards may fail, and would have all the flights behind it sent again.
         repeatable &= not (self._request.drains and self._transaction.failures > 1)
-        flight = await self._transaction.send(
+        flight = self._flight = await self._transaction.send(
             steps, last=last, opens_portal=opens_portal, repeatable=repeatable
         )
         try:

@@ -7,15 +7,17 @@ from dataclasses import replace
 from asyncexec.catalog.shards import Shard
 from asyncexec.kernels.sorting import SortKey
 from asyncexec.nodes.base import Node
+from asyncexec.planner.bound import WHOLE_ROW, TableSource, hole_value
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.type_names import can_be_sent, is_users, type_sql
 from asyncexec.planner.writer import Writer
 from asyncexec.sql.deparse import deparse
-from asyncexec.sql.tree import Tree
-from asyncexec.values.types import Column, Columns
+from asyncexec.sql.tree import Tree, walk
+from asyncexec.values.types import Column, Columns, PgType
 
 # The server takes more than linear time to plan a UNION ALL.
 _MAX_BRANCHES = 128
+_MAX_TABLES = 1024
 _MAX_CHARS = 1 << 20
 
 
@@ -30,29 +32,50 @@ async def scan_each(
         and not context.bound.needs_search_path
         and _can_fuse(columns, order)
     )
+    as_one_table = _reads_one_plain_table(query)
     groups: defaultdict[object, list[Shard]] = defaultdict(list)
     for shard in map(context.shards.__getitem__, names):
         groups[shard.pool if fusing and shard.schema else shard.name].append(shard)
     step = max(1, min(_MAX_BRANCHES, _MAX_CHARS // sum(map(len, template.texts))))
+    step = _MAX_TABLES if as_one_table else step
     scans: list[Node] = []
     for group in groups.values():
         for shards in (group[start : start + step] for start in range(0, len(group), step)):
             writer = Writer(context, "run")
-            branches = [writer.write(template, shard) for shard in shards]
-            if len(shards) == 1:
-                scans.append(context.scan(branches[0], writer, shards[0], columns))
+            if as_one_table or len(shards) == 1:
+                sql = writer.write(template, *shards)
             else:
-                scan = context.scan(_union(branches, columns, order), writer, shards[0], columns)
-                scans.append(replace(scan, fused=tuple(shard.name for shard in shards)))
+                sql = _union([writer.write(template, shard) for shard in shards], columns, order)
+            scan = context.scan(sql, writer, shards[0], columns)
+            scans.append(replace(scan, fused=tuple(shard.name for shard in shards)))
     return scans, columns
+
+
+def _reads_one_plain_table(query: Tree) -> bool:
+    """Then the statement can run once, over the union of the tenants' tables."""
+    items = query.get("fromClause", ())
+    source = hole_value(items[0]) if len(items) == 1 else None
+    if not isinstance(source, TableSource) or WHOLE_ROW in source.used:
+        return False
+    used = [source.table.columns[r] for n, r in source.real_names.items() if n in source.used]
+    if any(a.type.precision and a.declared_type[0] != "numeric" for a in used):
+        return False  # two tenants' domains would meet as a numeric with no scale
+    return not any(_is_tenants_own(a.type) for a in used) and all(
+        kind != "SelectStmt" for kind, _ in walk(query)
+    )
+
+
+def _is_tenants_own(pg_type: PgType) -> bool:
+    """Each tenant may have its own copy of a type or a collation, and of an array of a domain."""
+    collation = (pg_type.element or pg_type).collation
+    named = collation is not None and collation.name != '"default"'
+    return is_users(pg_type) or named or pg_type.element is not None
 
 
 def _can_fuse(columns: Columns, order: Sequence[SortKey]) -> bool:
     sorted_by = {key.column for key in order}
     for name, pg_type in columns:
-        collation = (pg_type.element or pg_type).collation
-        own = is_users(pg_type) or (collation is not None and collation.name != '"default"')
-        if not can_be_sent(pg_type) or (own and name in sorted_by):
+        if not can_be_sent(pg_type) or (name in sorted_by and _is_tenants_own(pg_type)):
             return False
     return bool(columns)
 
@@ -68,7 +91,6 @@ def _union(branches: list[str], columns: Columns, order: Sequence[SortKey]) -> s
 
 
 def _shared_form(column: Column) -> str:
-    """Each tenant may have its own copy of a type or a collation."""
     name, pg_type = column
     collation = (pg_type.element or pg_type).collation
     if is_users(pg_type):

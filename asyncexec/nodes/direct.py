@@ -1,0 +1,93 @@
+"""Runs a statement that is routed to one shard in its caller's task, when all its rows are wanted.
+
+Such a statement takes a fraction of a millisecond, most of which a Query would spend on its tasks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from asyncexec.errors import Error
+from asyncexec.nodes.arguments import Arg
+from asyncexec.nodes.base import Node
+from asyncexec.nodes.planned_scan import PlannedScan
+from asyncexec.nodes.query import Environment
+from asyncexec.nodes.select import Select
+from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.scan import Request, Scan
+from asyncexec.runtime.spool import Spool, SpoolSpace
+from asyncexec.runtime.stats import NodeStats, QueryStats, ScanStats
+from asyncexec.values.batch import Batch
+from asyncexec.values.types import Column
+
+
+class _Collector(Spool):
+    """Keeps every batch, so it is never full."""
+
+    def __init__(self) -> None:
+        super().__init__(SpoolSpace())
+        self.batches: list[Batch] = []
+
+    def put(self, batch: Batch) -> None:
+        self.batches.append(batch)
+
+
+class DirectRun:
+    affected_rows = None
+
+    def __init__(
+        self, plan: Select, scan: PlannedScan, environment: Environment, args: Sequence[object]
+    ) -> None:
+        plan.check_args(args)
+        self.columns = tuple(
+            Column(name, c.type) for name, c in zip(plan.names, scan.known.columns, strict=True)
+        )
+        self.failures: dict[str, Error] = {}
+        self._scan_stats = ScanStats(scan.shard, scan.sql)
+        self.stats = QueryStats(
+            NodeStats(plan.label, [NodeStats(scan.label, scan=self._scan_stats)])
+        )
+        self._pool = environment.shard_of(scan).pool
+        self._tasks = environment.tasks
+        values = [args[arg.number - 1] for arg in scan.args if isinstance(arg, Arg)]
+        self._request = Request(scan.shard, scan.sql, values, scan.settings, known=scan.known)
+        self._scan: Scan | None = None
+
+    @classmethod
+    def of(cls, plan: Node, environment: Environment, args: Sequence[object]) -> DirectRun | None:
+        if type(plan) is not Select or plan.guard or plan.args or environment.options.fetch_size:
+            return None
+        scan = plan.child
+        if not isinstance(scan, PlannedScan) or not scan.only_reads:
+            return None
+        return (
+            cls(plan, scan, environment, args)
+            if all(isinstance(arg, Arg) for arg in scan.args)
+            else None
+        )
+
+    def abort(self, error: Error) -> None:
+        if self._scan is not None:
+            self._scan.interrupt(error)
+
+    async def collect(self) -> list[Batch]:
+        started, rows, shard = perf_counter(), _Collector(), self._request.shard
+        leases = Leases.for_one_read(self._pool, shard, self._tasks)
+        lease = leases.claim(self._pool, shard)
+        self._scan = Scan(self._request, leases, lease, rows, self._scan_stats)
+        try:
+            await self._scan.run()
+        finally:
+            lease.drop()
+            await leases.close()
+        self.stats.elapsed_seconds = elapsed = perf_counter() - started
+        for node in self.stats.plan.walk():
+            node.rows, node.batches = sum(b.num_rows for b in rows.batches), len(rows.batches)
+            node.loops, node.opened_at, node.first_batch_at, node.last_batch_at = (
+                1,
+                0.0,
+                elapsed,
+                elapsed,
+            )
+        return rows.batches
