@@ -99,10 +99,12 @@ class Call:
             plan, analyze = await self._plan()
             query: Query | DirectRun
             environment = self._environment()
-            plain = analyze is None and not (self._partial or self.first_row_only or self._deadline)
+            plain = analyze is None and not (self._partial or self._deadline)
             if plain and (direct := DirectRun.of(plan, environment, self._args)):
                 self._shared.check_usable()
                 self._shared.queries.add(query := direct)
+                if self.first_row_only:
+                    direct.want_first_row_only()
             else:
                 query = await self._start(plan, analyze, False)
             try:

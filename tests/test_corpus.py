@@ -6,7 +6,17 @@ import uvloop
 from asyncexec.planner.reduce import RULES
 from tests import fuzz
 from tests.conftest import SCHEMA, keep_shard
-from tests.sql_support import CORPUS, PLACED, disagreement, oracle_answer, without_rules
+from tests.sql_support import CORPUS, PLACED, disagreement, is_ordered, oracle_answer, without_rules
+
+WITHIN_TENANTS = [
+    sql
+    for sql in CORPUS
+    if sql.startswith(
+        ("SELECT id FROM", "SELECT o.id", "SELECT a.id", "SELECT p.id", "SELECT id, (S")
+    )
+    and not is_ordered(sql)
+    and not sql.endswith(("WHERE", "99"))
+]
 
 _answers = {}
 
@@ -53,6 +63,24 @@ async def test_each_arrangement(connect, oracle, arrangements, shards, placed):
 )
 async def test_on_one_connection_each(connect, oracle, options):
     await check_corpus(await connect(**PLACED, **options), oracle)
+
+
+async def test_isolated_tenants_with_the_same_ids(connect, cluster, session):
+    """A query that neither groups, orders nor limits at its top gives each tenant's own rows."""
+    dsns = [
+        await cluster.create_database(
+            f"twin{n}", f"{SCHEMA} UPDATE orders SET total = total + {n};"
+        )
+        for n in range(2)
+    ]
+    executor = await connect(dsns, isolated=True, replicated=["countries"])
+    tenants = [await session(dsn) for dsn in dsns]
+    faults = []
+    for sql in WITHIN_TENANTS:
+        (names, ours), (_, theirs) = [await oracle_answer(tenant, sql) for tenant in tenants]
+        faults.append(await disagreement(executor, (names, ours + theirs), sql))
+    assert len(faults) > 15
+    assert not any(faults), "\n".join(filter(None, faults))
 
 
 async def test_with_every_rule_off(connect, oracle):

@@ -67,6 +67,7 @@ async def test_golden_plans(executor):
         ("SELECT row_to_json(p)::text, (p).id, count(p.*) FROM products p GROUP BY p, id", []),
         ("SELECT e.id, e.doc, e.grid, count(*) FROM exotic e, products GROUP BY e.id", []),
         ("SELECT price FROM products EXCEPT SELECT balance FROM customers GROUP BY ROLLUP (1)", []),
+        ("SELECT status, count(*), status FROM orders GROUP BY ROLLUP (1, 3)", []),
         ("SELECT (SELECT max(o.total)) FROM orders o", []),
         ("SELECT c.id, t FROM customers c, unnest(tags) t WHERE id < 9 ORDER BY 1, 2", []),
         ("SELECT NULL FROM nothing UNION SELECT id FROM products", []),
@@ -86,6 +87,7 @@ async def test_the_ways_to_ask(executor, server):
     sql = "SELECT id, title FROM products WHERE id < $1 ORDER BY id; -- done"
     assert await executor.fetch(sql, 3) == [(1, "item 1"), (2, "item 2")]
     assert (await executor.fetchrow(sql, 3))["title"] == await executor.fetchval(sql, 3, column=1)
+    assert await executor.fetchval("SELECT generate_series(7, 2000000000)") == 7
     assert await executor.fetchrow(sql, 0) is await executor.fetchval(sql, 0) is None
     assert first_column(await executor.run(Limit(await executor.plan(sql), 1, 1), 9)) == [2]
     assert first_column(await executor.run(await executor.plan(sql, 2))) == [1]
@@ -118,6 +120,9 @@ async def test_shard_is_a_hidden_column_and_a_qualifier(executor):
         + "ON s1.customers.id = s0.customers.id + 1"
     )
     assert await executor.fetchval(sql) == 99
+    viewed = await executor.run("SELECT _shard, * FROM paid_orders WHERE _shard = 's2' LIMIT 1")
+    assert (viewed.columns.count("_shard"), viewed.rows()[0][0]) == (1, "s2")
+    assert viewed.stats.scans[0].shard == "s2"
     assert await executor.only("s2").fetchval("SELECT count(*) FROM customers") == 100
     with pytest.raises(asyncexec.PlanError, match='unknown shard "s0"'):
         await executor.only("s2").run("SELECT * FROM s0.customers")

@@ -1,4 +1,4 @@
-"""Runs a statement that is routed to one shard in its caller's task, when all its rows are wanted.
+"""Runs a statement that is routed to one shard in its caller's task.
 
 Such a statement takes a fraction of a millisecond, most of which a Query would spend on its tasks.
 """
@@ -6,6 +6,7 @@ Such a statement takes a fraction of a millisecond, most of which a Query would 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 
 from asyncexec.errors import Error
@@ -66,6 +67,9 @@ class DirectRun:
             if all(isinstance(arg, Arg) for arg in scan.args)
             else None
         )
+
+    def want_first_row_only(self) -> None:
+        self._request = replace(self._request, max_rows=1)
 
     def abort(self, error: Error) -> None:
         if self._scan is not None:

@@ -12,6 +12,7 @@ from asyncexec.catalog.shards import Shard
 from asyncexec.errors import PlanError
 from asyncexec.planner import calls, dependents
 from asyncexec.planner.bound import (
+    SHARD,
     TABLE_NAME,
     Binding,
     Block,
@@ -25,7 +26,7 @@ from asyncexec.planner.from_clause import FromClause
 from asyncexec.planner.namespace import Level, bound_column, check_hidden_columns_stay_hidden, use
 from asyncexec.sql import names
 from asyncexec.sql.deparse import hole
-from asyncexec.sql.tree import Tree, conjuncts, strings, target, transform, unwrap
+from asyncexec.sql.tree import Tree, conjuncts, strings, target, transform, unwrap, walk
 
 Ctes = Mapping[str, Cte]
 
@@ -47,6 +48,7 @@ def bind(
 ) -> Bound:
     """`kept` has, for each table in order, the shards that pruning left; None for all."""
     binder = Binder(catalog, shards, kept)
+    binder.mentions_shard = any(fields.get("sval") == SHARD for _, fields in walk(query))
     binder.bound.query = binder.select(query, None, {}, None)
     check_hidden_columns_stay_hidden(binder.bound.tables)
     return binder.bound
@@ -57,6 +59,7 @@ class Binder:
         self, catalog: Catalog, shards: Mapping[str, Shard], kept: Sequence[Collection[str] | None]
     ) -> None:
         self.bound = Bound()
+        self.mentions_shard = False
         self._catalog = catalog
         self._shards = shards
         self._kept = kept

@@ -22,7 +22,7 @@ from asyncexec.planner.bound import (
 from asyncexec.planner.namespace import Field, Item, Level, bound_column, use
 from asyncexec.sql import deparse, names
 from asyncexec.sql.parse import expression, parse
-from asyncexec.sql.tree import Tree, conjuncts, string_nodes, strings, unwrap, walk, without
+from asyncexec.sql.tree import Tree, conjuncts, string_nodes, strings, target, unwrap, walk, without
 
 if TYPE_CHECKING:
     from asyncexec.planner.binder import Binder
@@ -82,8 +82,7 @@ class FromClause:
         alias = fields.get("alias") or {"aliasname": self._unused_alias("unnamed_subquery")}
         inner: Block = query["_block"]
         source = Source(alias["aliasname"], self._block, _renamed(inner.names or [], alias))
-        passes = not (inner.aggregated or inner.windowed or query.keys() & _NARROWING)
-        if passes and inner.names is not None:
+        if _row_by_row(query) and inner.names is not None:
             pairs = zip(map(binding_of, outputs(query)), source.names, strict=False)
             inner.passes_on = source, [(binding, name) for binding, name in pairs if binding]
         bound = fields | {"subquery": {"SelectStmt": query}, "alias": alias, "_source": source}
@@ -109,7 +108,10 @@ class FromClause:
             query = parse(drift.view_query(table), generated=True)[0]["SelectStmt"]
             with self._binder.inside_view(table):
                 query = self._binder.select(query, None, {}, self._block)
+            labelled = self._binder.mentions_shard and _add_shard_column(query)
             bound, item = self._subquery({"alias": alias | {"aliasname": unique}}, query)
+            if labelled:
+                item.hidden.append(item.fields.pop())
         else:
             bound, item = self._table(table, fields, unique, sample)
         item.name, item.qualifier = name, path[0] if len(path) > 1 and not alias else None
@@ -186,6 +188,25 @@ class FromClause:
                 for f, name in zip(item.fields, renamed, strict=False)
             ]
         return {"JoinExpr": bound}, item
+
+
+def _add_shard_column(view: Tree) -> bool:
+    """A view has `_shard` if each of its rows is made from a row of one sharded table."""
+    block: Block = view["_block"]
+    sharded = [
+        s for s in block.sources if SHARD in s.names or (isinstance(s, TableSource) and s.sharded)
+    ]
+    if len(sharded) != 1 or not _row_by_row(view) or block.names is None or SHARD in block.names:
+        return False
+    label = bound_column(use(Binding(sharded[0], SHARD)), sharded[0].alias, SHARD)
+    view["targetList"] = [*view.get("targetList", ()), target(label)]
+    block.names.append(SHARD)
+    return True
+
+
+def _row_by_row(query: Tree) -> bool:
+    block: Block = query["_block"]
+    return not (block.aggregated or block.windowed or query.keys() & _NARROWING)
 
 
 def _spell_out_natural(join: Tree, item: Item, left: Item, right: Item) -> list[str]:

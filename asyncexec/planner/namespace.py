@@ -142,7 +142,7 @@ class Level:
             raise PlanError(
                 f'column "{SHARD}" does not exist here',
                 sqlstate="42703",
-                hint="Only a sharded table has it. Select it inside the subquery or view.",
+                hint="Only a sharded table, or a view of its single rows, has it.",
             )
         return _anywhere_in(unknown, name) if unknown else column(name)
 

@@ -36,6 +36,7 @@ class Request:
     settings: Settings
     fetch_size: int | None = None
     prefetch: int = 0
+    max_rows: int = 0  # of a streamed statement; 0 is all
     compared: bool = False  # a node above needs to know its collations
     writes: bool = False  # it must not commit before the query has succeeded
     describe_only: bool = False  # only its columns are wanted
@@ -232,7 +233,10 @@ class Scan:
         questions: list[Step],
     ) -> None:
         self._spool.on_change = self._transaction.connection.wire.throttle
-        step = Step(_open_portal(b"", statement, values) + messages.execute(b""), batcher)
+        step = Step(
+            _open_portal(b"", statement, values) + messages.execute(b"", self._request.max_rows),
+            batcher,
+        )
         await self._fly([*questions, step], last=not self._request.writes)
         count = (step.tag or b"").rpartition(b" ")[2]
         self.affected_rows = int(count) if count.isdigit() else 0
