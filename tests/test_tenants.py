@@ -84,6 +84,28 @@ async def test_a_function_that_may_read_a_table(tenants):
     assert (await (await tenants(trusted_functions=["billed"])).run(sql)).rowcount == 3
 
 
+async def test_a_function_that_is_newer_than_the_catalog(tenants, session, dsn):
+    executor, admin = await tenants(), await session(dsn)
+    await executor.run("SELECT FROM bills")
+    await admin.execute("CREATE AGGREGATE total(int) (sfunc = int4pl, stype = int)")
+    assert await executor.fetch("SELECT total(amount) FROM bills") == [(66,)]
+
+
+async def test_privileges_and_row_security_are_the_shards(connect, session, dsn, cluster):
+    admin = await session(dsn)
+    await admin.execute(
+        """CREATE ROLE reader LOGIN PASSWORD 'secret'; GRANT USAGE ON SCHEMA t1, t2 TO reader;
+           GRANT SELECT ON t1.top, t2.top, t1.users, t2.users TO reader;
+           ALTER TABLE t2.users ENABLE ROW LEVEL SECURITY"""
+    )
+    as_reader = f"postgresql://reader:secret@{dsn.partition('@')[2]}"
+    executor = await connect({name: {"dsn": as_reader, "schema": name} for name in ("t1", "t2")})
+    assert await executor.fetchval("SELECT array_agg(_shard) FROM users") == ["t1", "t1"]
+    assert await executor.fetchval("SELECT amount FROM t2.top") == 20
+    with pytest.raises(asyncexec.ShardError, match="needs privileges on its tables"):
+        await executor.run("SELECT amount FROM top")
+
+
 async def test_tenants_come_and_go(tenants, session, dsn):
     executor, admin = await tenants(), await session(dsn)
     count = "SELECT count(*) FROM users"

@@ -1,6 +1,7 @@
 """What one database holds: its tables, views and functions."""
 
 import asyncio
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -78,6 +79,7 @@ FROM (
 ) AS f(name, nspname, aggregate, volatile, opaque)
 GROUP BY name, aggregate, volatile, opaque
 """
+_FUNCTION_NAMES = "SELECT pg_catalog.json_agg(DISTINCT proname) FROM pg_catalog.pg_proc"
 _ENUMS = "SELECT DISTINCT typname FROM pg_catalog.pg_type WHERE typtype = 'e'"
 
 
@@ -115,6 +117,7 @@ class Database:
         self.table_names: frozenset[str] = frozenset()
         self.relations: defaultdict[str, dict[str, Relation]] = defaultdict(dict)  # name, schema
         self.functions: defaultdict[str, list[Function]] = defaultdict(list)
+        self.function_names: frozenset[str] = frozenset()
         self.enum_names: frozenset[str] = frozenset()
         self._asked: set[str] = set()
         self._read = False
@@ -139,9 +142,13 @@ class Database:
     ) -> None:
         setting, collations = question(_SETTING), question(_COLLATIONS)
         functions, enums = question(_FUNCTIONS), question(_ENUMS)
+        function_names = question(_FUNCTION_NAMES)
         relations = question(_RELATIONS, names, schemas)  # last, since it changes the path
         await asking.ask(
-            setting, collations, *([] if self._read else [functions, enums]), relations
+            setting,
+            collations,
+            *([] if self._read else [functions, function_names, enums]),
+            relations,
         )
         found = answers(relations)
         await asking.learn_types({column[1] for row in found for column in row[3] or ()})
@@ -164,6 +171,7 @@ class Database:
         if not self._read:
             for name, *traits in answers(functions):
                 self.functions[name].append(Function(*traits))
+            self.function_names = frozenset(map(sys.intern, answers(function_names)[0]))
             self.enum_names = frozenset(name for (name,) in enums.rows)
         self._read = True
 

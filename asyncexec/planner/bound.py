@@ -96,6 +96,7 @@ class Bound:
     tables: list[TableSource] = field(default_factory=list)
     views: list[Table] = field(default_factory=list)  # those that were expanded
     opaque_functions: list[str] = field(default_factory=list)
+    unknown_function: bool = False  # it may be newer than the catalog
     volatile: bool = False
     needs_search_path: bool = False
 

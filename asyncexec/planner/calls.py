@@ -72,6 +72,8 @@ class Calls:
         if kind == "FuncCall":
             path = strings(call["funcname"])
             overloads = self._overloads(path)
+            databases = map(self._catalog.database, self._shards.values())
+            self._bound.unknown_function |= not any(path[-1] in d.function_names for d in databases)
             aggregate = any(overload.aggregate for overload in overloads)
             if any(overload.volatile for overload in overloads):
                 call["_volatile"] = self._bound.volatile = True

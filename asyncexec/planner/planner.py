@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from asyncexec.catalog.catalog import Catalog, NotRead
 from asyncexec.catalog.shards import Shard, Shards, UnknownShard
-from asyncexec.errors import UnsupportedError
+from asyncexec.errors import StaleCatalog, UnsupportedError
 from asyncexec.nodes.select import Select
 from asyncexec.planner import drift, tenants
 from asyncexec.planner.binder import bind
@@ -89,7 +89,7 @@ class Planner:
     ) -> Planned:
         key = (sql, restriction)
         try:
-            entry = self._entries.get(key) or await self._begin(sql, shards)
+            entry = self._entries.get(key) or await self._begin(sql, shards, names_are_fresh)
             kept = entry.pruner.kept(args) if entry.pruner else ()
             if entry.pruner and entry.pruner.unknown_names:
                 entry.pruner.unknown_names.clear()
@@ -119,7 +119,7 @@ class Planner:
         ):
             self.forget(*next(iter(self._entries)))
 
-    async def _begin(self, sql: str, shards: Mapping[str, Shard]) -> _Entry:
+    async def _begin(self, sql: str, shards: Mapping[str, Shard], names_are_fresh: bool) -> _Entry:
         writable = self._shards.options.writable
         if len(check_text(sql)) > _MAX_INLINE_CHARS:
             parsed = await asyncio.to_thread(read_statement, sql, writable=writable)
@@ -137,6 +137,8 @@ class Planner:
                 break
             except NotRead as unread:  # a table of a view
                 await catalog.read(unread.args, shards)
+        if bound.unknown_function and not names_are_fresh:
+            raise StaleCatalog  # it may be an aggregate, or read a table
         pruning = "prune_shards" not in self.disabled_rules
         return _Entry(parsed, catalog, Pruner(bound, catalog) if pruning else None)
 
