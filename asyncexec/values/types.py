@@ -83,7 +83,6 @@ class Collation:
         return f"{self.name} ({self.locale})" if self.name else self.locale
 
 
-BYTE_ORDER = Collation("C", bytewise=True)
 UNKNOWN_COLLATION = Collation("unknown", deterministic=False)
 
 
