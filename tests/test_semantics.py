@@ -120,7 +120,8 @@ async def test_sums_are_exact(executor, oracle, pieces, type_name):
 @pytest.mark.parametrize("column", ["f", "r", "n", "big", "day", "at", "padded"])
 async def test_extremes_of_awkward_values(executor, oracle, pieces, column):
     for key in ("1", "id / 5"):
-        source = f"SELECT {key} AS g, {column} AS v FROM edges WHERE id <> 3"  # 1.00 ties with 1.0
+        untied = "id <> 3" if column == "n" else "true"  # either of 1.0 and 1.00 would be right
+        source = f"SELECT {key} AS g, {column} AS v FROM edges WHERE {untied}"
         plan = Aggregate(gather(source), ["g"], {"min": ("min", "v"), "max": ("max", "v")})
         await oracle.check(
             await executor.run(plan), f"SELECT g, min(v), max(v) FROM ({source}) t GROUP BY g"
