@@ -19,7 +19,6 @@ class Candidate(NamedTuple):
     query: Tree
     rows: Place | None  # of its FROM and WHERE
     body: Place | None  # of all but its ORDER BY and LIMIT
-    outermost: bool
 
 
 class Split(NamedTuple):

@@ -99,15 +99,13 @@ class Reducer:
         places, block = self._context.places, query["_block"]
         if self._context.options.isolated and (tenant_place := tenants.isolated_place(query)):
             if not tenant_place.spread:
-                return Candidate(query, tenant_place, tenant_place, outermost)
+                return Candidate(query, tenant_place, tenant_place)
             if "branches" in query:
-                return Candidate(query, None, None, outermost)
+                return Candidate(query, None, None)
             spans = outermost and (block.aggregated or block.windowed or "distinctClause" in query)
-            return Candidate(query, tenant_place, None if spans else tenant_place, outermost)
+            return Candidate(query, tenant_place, None if spans else tenant_place)
         body = places.of_body(query)
-        return Candidate(
-            query, None if "branches" in query else places.of_rows(query), body, outermost
-        )
+        return Candidate(query, None if "branches" in query else places.of_rows(query), body)
 
     async def _finish(self, piece: Piece, finish: Tree, reason: str, final: bool) -> Tree | None:
         finish = without_unused_ctes(finish)

@@ -13,13 +13,14 @@ from asyncexec.nodes.sort import Sort
 from asyncexec.planner.bound import Param, binding_of, resolved
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.endings import ended, plain_slice, sort_keys, sort_positions
+from asyncexec.planner.rules.split_aggregates import SELF_MERGING
 from asyncexec.planner.writer import Piece
 from asyncexec.sql.deparse import deparse_expression
 from asyncexec.sql.tree import Tree, column, strings, transform, walk
 from asyncexec.values.types import STRINGS, Kind
 
 _ORDERINGS = frozenset({"<", "<=", ">", ">=", "BETWEEN", "NOT BETWEEN"})
-_MERGES_ITSELF = frozenset("sum min max bool_and bool_or every bit_and bit_or bit_xor".split())
+_MERGES_ITSELF = SELF_MERGING | {"sum"}
 
 
 class _NeedsAServer(Exception):

@@ -24,9 +24,9 @@ from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import Tree, strings, transform, unwrap, walk, without
 from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, Kind, PgType
 
-_SELF_MERGING = frozenset("min max bool_and bool_or every bit_and bit_or bit_xor".split())
+SELF_MERGING = frozenset("min max bool_and bool_or every bit_and bit_or bit_xor".split())
 _SPREADS = frozenset("variance var_samp var_pop stddev stddev_samp stddev_pop".split())
-_SPLITTABLE = _SELF_MERGING | _SPREADS | {"count", "sum", "avg"}
+_SPLITTABLE = SELF_MERGING | _SPREADS | {"count", "sum", "avg"}
 _PLAIN_CALL = frozenset(
     {"funcname", "funcformat", "args", "agg_star", "agg_filter", "agg_distinct"}
 )
@@ -215,7 +215,7 @@ class _Splitter:
                 | condition
             }
 
-        if function in _SELF_MERGING and not (call.get("agg_distinct") and function == "bit_xor"):
+        if function in SELF_MERGING and not (call.get("agg_distinct") and function == "bit_xor"):
             return self._call(function, input_column(self.column(partial(function)), self._block))
         if call.get("agg_distinct"):
             if condition:
