@@ -9,7 +9,7 @@ from functools import cached_property
 from time import monotonic
 
 from asyncexec.catalog.database import SYSTEM_SCHEMAS, Attribute, Database, Function, Relation
-from asyncexec.catalog.placements import Placement
+from asyncexec.catalog.placements import Locator, Placement
 from asyncexec.catalog.shards import Shard, Shards
 from asyncexec.errors import ConfigurationError, PlanError, suggest
 from asyncexec.postgres.pool import Pool
@@ -124,6 +124,16 @@ class Catalog:
             overloads = self.database(shard).functions.get(name, ())
             found += [f for f in overloads if any(schema in f.schemas for schema in schemas)]
         return found
+
+    def locator(self, table: Table) -> Locator | None:
+        """None unless a key's value tells which shard's own table may hold it."""
+        placement = table.placement
+        if not (placement and placement.method and table.key in table.columns):
+            return None
+        if len(table.holders) < len(table.relations):
+            return None
+        key_type = table.columns[table.key].type
+        return placement.locator(key_type, self.shards.configured, self.all_shards)
 
     def search_path(self, shard: Shard) -> list[str]:
         own = [shard.schema, "public"] if shard.schema else self.database(shard).search_path

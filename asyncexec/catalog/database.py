@@ -41,6 +41,8 @@ SELECT pg_catalog.json_build_array(
     (SELECT pg_catalog.json_agg(pg_catalog.json_build_array(
                 a.attname, a.atttypid::int8, a.atttypmod, a.attnotnull, a.attcollation::int8,
                 a.attnum = ANY (k.conkey), t.typname,
+                a.attnum IN (SELECT indkey[0] FROM pg_catalog.pg_index
+                             WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL),
                 CASE WHEN t.typtype = 'e' THEN ARRAY(
                     SELECT enumlabel FROM pg_catalog.pg_enum WHERE enumtypid = t.oid
                     ORDER BY enumsortorder) END
@@ -64,20 +66,21 @@ WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f', 'S') AND c.relpersistence <> 't' AN
 """
 # Built-in functions are listed only if there is something to know of them.
 _FUNCTIONS = f"""
-SELECT pg_catalog.json_build_array(name, array_agg(DISTINCT nspname), aggregate, volatile, opaque)
+SELECT pg_catalog.json_build_array(
+    name, array_agg(DISTINCT nspname), aggregate, volatile, returns_set, opaque)
 FROM (
-    SELECT p.proname, n.nspname, p.prokind = 'a', p.provolatile = 'v',
+    SELECT p.proname, n.nspname, p.prokind = 'a', p.provolatile = 'v', p.proretset,
            p.provolatile <> 'i' AND n.nspname NOT IN {SYSTEM_SCHEMAS} AND NOT EXISTS (
                SELECT FROM pg_catalog.pg_depend
                WHERE classid = 'pg_catalog.pg_proc'::regclass AND objid = p.oid AND deptype = 'e')
     FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
-    WHERE n.nspname <> 'pg_catalog' OR p.prokind = 'a' OR p.provolatile = 'v'
+    WHERE n.nspname <> 'pg_catalog' OR p.prokind = 'a' OR p.provolatile = 'v' OR p.proretset
     UNION ALL
-    SELECT o.oprname, n.nspname, false, false, false
+    SELECT o.oprname, n.nspname, false, false, false, false
     FROM pg_catalog.pg_operator o JOIN pg_catalog.pg_namespace n ON n.oid = o.oprnamespace
     WHERE n.nspname <> 'pg_catalog'
-) AS f(name, nspname, aggregate, volatile, opaque)
-GROUP BY name, aggregate, volatile, opaque
+) AS f(name, nspname, aggregate, volatile, returns_set, opaque)
+GROUP BY name, aggregate, volatile, returns_set, opaque
 """
 _FUNCTION_NAMES = "SELECT pg_catalog.json_agg(DISTINCT proname) FROM pg_catalog.pg_proc"
 _ENUMS = "SELECT DISTINCT typname FROM pg_catalog.pg_type WHERE typtype = 'e'"
@@ -88,6 +91,7 @@ class Attribute(NamedTuple):
     declared_type: tuple[str, int]  # its name and modifier, which may be a domain's
     not_null: bool
     in_primary_key: bool
+    leads_an_index: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +112,7 @@ class Function(NamedTuple):
     schemas: Sequence[str]
     aggregate: bool
     volatile: bool
+    returns_set: bool
     opaque: bool  # a user's, which may read a table
 
 
@@ -177,10 +182,10 @@ class Database:
 
 
 def _attribute(row: list[Any], types: TypeNames, collations: dict[int, Collation]) -> Attribute:
-    oid, typmod, not_null, collation, in_key, type_name, labels = row
+    oid, typmod, not_null, collation, in_key, type_name, indexed, labels = row
     pg_type = types.resolve(oid, typmod)
     if pg_type.kind in STRINGS:
         pg_type = replace(pg_type, collation=collations.get(collation, pg_type.collation))
     if labels:
         pg_type = replace(pg_type, labels=tuple(labels))
-    return Attribute(pg_type, (type_name, typmod), not_null, bool(in_key))
+    return Attribute(pg_type, (type_name, typmod), not_null, bool(in_key), bool(indexed))

@@ -7,11 +7,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
+
 from asyncexec.catalog.checks import keyed, names
-from asyncexec.catalog.hashing import hash_remainder
+from asyncexec.catalog.hashing import hash_remainder, hash_remainders
 from asyncexec.catalog.keys import NotAKey, has_known_order, read_key
 from asyncexec.errors import ConfigurationError, suggest
-from asyncexec.values.types import Kind, PgType
+from asyncexec.values import buffers
+from asyncexec.values.batch import Indices, Vector
+from asyncexec.values.text import to_texts
+from asyncexec.values.types import INTEGERS, Kind, PgType
 
 # Each method, and the key that describes it.
 _METHODS = {"modulo": "shards", "hash": "shards", "range": "bounds", "list": "values"}
@@ -41,7 +47,7 @@ class Locator:
         self.key_type = key_type
         self._method = placement.method
         self._order = order
-        self._known = known
+        self._known = frozenset(known)
         self._by_shard = {
             shard: [self._configured_key(shard, value) for value in values]
             for shard, values in placement.by_shard.items()
@@ -68,6 +74,30 @@ class Locator:
                 )
             return {shard}
         raise NotAKey
+
+    def split(self, keys: Vector, shards: Sequence[str]) -> dict[str, Indices]:
+        """The positions of the keys that each of `shards` may hold. None holds NULL for a join."""
+        places: dict[str, list[int]] = {shard: [] for shard in shards}
+        present = buffers.valid(keys.array)
+        if keys.type.kind in INTEGERS and self._method in ("modulo", "hash"):
+            numbers, count = buffers.numbers(keys.array.cast("int64"), np.int64), len(self._order)
+            owners = numbers % count if self._method == "modulo" else hash_remainders(numbers, count)
+            for place, shard in enumerate(self._order):
+                places.get(shard, []).append(place)
+        else:
+            encoded = pc.dictionary_encode(keys.array)
+            owners = buffers.numbers(encoded.indices, np.int32)
+            for place, text in enumerate(to_texts(Vector(keys.type, encoded.dictionary))):
+                for shard in self._possible_shards(text, shards):
+                    places.get(shard, []).append(place)
+        return {s: np.flatnonzero(np.isin(owners, own) & present) for s, own in places.items()}
+
+    def _possible_shards(self, text: str | None, shards: Sequence[str]) -> Collection[str]:
+        try:
+            return self.shards_with(read_key(text, self.key_type))
+        except Exception:
+            # A user's function need not expect a key that is in none of the placement's tables.
+            return shards
 
     def shards_above(self, key: Any) -> set[str]:
         return {s for s, (_, end) in self._ranges().items() if end is None or key < end}

@@ -77,19 +77,23 @@ class RowBound(Late):
 
 @dataclass(frozen=True)
 class InputColumn(Late):
+    """A column of a table of the nearest Send: all its rows, or those routed to `shard`."""
+
     table: int
     column: int
+    shard: str | None = None
 
     def for_server(self, scope: Scope) -> object:
-        return parameters.Written(scope.inputs[self.table][1][self.column])
+        return parameters.Written(scope.inputs[self.table][self.shard].columns[self.column])
 
 
 @dataclass(frozen=True)
 class InputRows(Late):
     table: int
+    shard: str | None = None
 
     def for_server(self, scope: Scope) -> object:
-        return scope.inputs[self.table][0]
+        return scope.inputs[self.table][self.shard].rows
 
 
 def row_count(value: int | Arg | None, scope: Scope) -> int | None:

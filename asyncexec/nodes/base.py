@@ -51,6 +51,8 @@ class Input(NamedTuple):
 class Operator(Node):
     """A built-in node, which passes PostgreSQL's values on without loss."""
 
+    _estimated_rows: float | None = None
+
     def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         """As `Node.batches`. A later batch may have more exact column types than an earlier one."""
         raise NotImplementedError
@@ -79,6 +81,10 @@ class Operator(Node):
         """What EXPLAIN shows after the node's name."""
         return ""
 
+    def child_titles(self) -> Sequence[str]:
+        """What EXPLAIN shows before each child, if they play different parts."""
+        return ()
+
     @property
     def waits(self) -> bool:
         """Whether the node itself waits for something outside the process."""
@@ -88,6 +94,16 @@ class Operator(Node):
         """For `__post_init__`, which copies the caller's lists so that the plan cannot change."""
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+
+
+def estimated_rows(node: Node) -> float | None:
+    return node._estimated_rows if isinstance(node, Operator) else None
+
+
+def note_estimate(node: Node, rows: float) -> None:
+    """For the planner, while the node is still its own."""
+    if isinstance(node, Operator):
+        node._set(_estimated_rows=rows)
 
 
 def is_built_in(node: Node) -> bool:

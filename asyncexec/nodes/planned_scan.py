@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from asyncexec.catalog.shards import Shard
+from asyncexec.nodes.arguments import InputRows
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.scope import Scope
 from asyncexec.postgres.errand import Description
@@ -22,6 +23,8 @@ class PlannedScan(ForeignScan):
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
     fused: tuple[str, ...] = ()  # all the shards that it reads
+    # For each of those, the inputs without which it has no rows to give.
+    needs: tuple[tuple[InputRows, ...], ...] = ()
 
     def __post_init__(self) -> None:
         """Its text is checked already, and may be too long to look over again."""
@@ -46,7 +49,7 @@ class PlannedScan(ForeignScan):
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         answered = False
-        if not scope.describe_only:
+        if not scope.describe_only and self._may_have_rows(scope):
             async with aclosing(super().exact_batches(scope)) as batches:
                 async for batch in batches:
                     answered = True
@@ -54,6 +57,11 @@ class PlannedScan(ForeignScan):
         if not answered:
             scope.query.strike_off_below(scope.site)
             yield Batch.nulls(self.known.columns)
+
+    def _may_have_rows(self, scope: Scope) -> bool:
+        return not self.needs or any(
+            all(rows.for_server(scope) for rows in needed) for needed in self.needs
+        )
 
     def _how_to_run(self, shard: Shard) -> tuple[Settings, Description | None]:
         return self.settings, self.known

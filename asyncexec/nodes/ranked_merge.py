@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from asyncexec.kernels.sorting import parse_order
 from asyncexec.nodes.base import Input
-from asyncexec.nodes.evaluate import with_inputs
+from asyncexec.nodes.send import with_inputs
 from asyncexec.nodes.merge_append import MergeAppend, Run
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Reader, Scope

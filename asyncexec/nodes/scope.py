@@ -7,15 +7,17 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Collection,
     Coroutine,
+    Mapping,
     Sequence,
 )
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -38,6 +40,17 @@ _TURN_SECONDS = 0.002
 _MAX_UNMEASURED_INLINE_ROWS = 4096
 
 
+# What Reuse can read, by number.
+Offers = Mapping[int, Callable[[], AsyncGenerator[Batch, None]]]
+
+
+class Arrays(NamedTuple):
+    """Rows as a server takes them: the text of one array for each column."""
+
+    rows: int
+    columns: Sequence[bytes]
+
+
 @dataclass(slots=True)
 class Scope:
     """One run of one node. A user's node needs only `open`, and perhaps `spawn` and `stop`."""
@@ -48,7 +61,9 @@ class Scope:
     outer_row: Batch | None = None  # of the nearest NestedLoop
     describe_only: bool = False  # only the columns are wanted, so scans give no rows
     hypothetical: bool = False  # and it is not a real run, so writes are not made either
-    inputs: Sequence[tuple[int, Sequence[bytes]]] = ()  # of Evaluate: row counts and columns
+    # Of the nearest Send: each table's rows for one shard, or under None for any.
+    inputs: Sequence[Mapping[str | None, Arrays]] = ()
+    offered: Offers = field(default_factory=dict)
     rows_wanted: int | None = None  # by the parent, at most
 
     @asynccontextmanager
@@ -65,33 +80,46 @@ class Scope:
         """Cancel tasks and wait for them."""
         await self.query.tasks.stop(tasks)
 
-    def below(self, child: Node) -> Scope:
-        site = self.site.child(child)
+    def below(self, child: Node, offers: Offers | None = None) -> Scope:
         return Scope(
-            self.query, site, self.args, self.outer_row, self.describe_only, self.hypothetical
+            self.query,
+            self.site.child(child),
+            self.args,
+            self.outer_row,
+            self.describe_only,
+            self.hypothetical,
+            self.inputs,
+            {**self.offered, **offers} if offers else self.offered,
         )
 
     def read(self, child: Node) -> Reader:
         return Reader(self.below(child))
 
-    def pump(self, into: Channel[tuple[int, Batch]], tag: int = 0) -> asyncio.Task[None]:
+    def feed(
+        self,
+        put: Callable[[Batch], Awaitable[None]],
+        end: Callable[[BaseException | None], None],
+    ) -> asyncio.Task[None]:
         """Run this scope's node in a task of its own, which alone drives and closes it."""
 
         async def produce() -> None:
             async with Reader(self) as batches:
                 async for batch in batches:
-                    await into.put((tag, batch))
+                    await put(batch)
 
         def leave(task: asyncio.Task[None]) -> None:
             error = self.query.outcome(task)
-            into.leave(error)
+            end(error)
             if error is not None and not task.cancelled():
                 self.report(error)
 
-        into.join()
         task = self.spawn(produce())
         task.add_done_callback(leave)
         return task
+
+    def pump(self, into: Channel[tuple[int, Batch]], tag: int = 0) -> asyncio.Task[None]:
+        into.join()
+        return self.feed(lambda batch: into.put((tag, batch)), into.leave)
 
     def report(self, error: BaseException, pending_rows: bool = False) -> None:
         """An error is on its way up. If it is sure to end the query, do not wait long for it."""

@@ -67,7 +67,7 @@ class Calls:
         self._bound.needs_search_path |= own
 
     def classify(self, kind: str, call: Tree, level: Level) -> Tree:
-        """Adds the notes `_volatile`, `_opaque`, `_window` and `_aggregate_of` where they hold."""
+        """Adds the notes `_volatile`, `_set`, `_opaque`, `_window` and `_aggregate_of`."""
         aggregate = kind != "FuncCall"
         if kind == "FuncCall":
             path = strings(call["funcname"])
@@ -77,6 +77,8 @@ class Calls:
             aggregate = any(overload.aggregate for overload in overloads)
             if any(overload.volatile for overload in overloads):
                 call["_volatile"] = self._bound.volatile = True
+            if any(overload.returns_set for overload in overloads):
+                call["_set"] = True
             opaque = path[-1] in _READ_TABLES or any(overload.opaque for overload in overloads)
             if opaque:
                 call["_opaque"] = True

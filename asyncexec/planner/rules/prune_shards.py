@@ -77,16 +77,9 @@ class Pruner:
         keys: dict[str, _Locate] = (
             {SHARD: self._by_name} if source.sharded and SHARD not in source.names else {}
         )
-        if (
-            table.placement
-            and table.placement.method
-            and len(table.holders) == len(table.relations)
-        ):
+        if locator := catalog.locator(table):
             for name, real in source.real_names.items():
                 if real == table.key:
-                    locator = table.placement.locator(
-                        table.columns[real].type, catalog.shards.configured, catalog.all_shards
-                    )
                     keys[name] = partial(_by_placement, locator)
         return keys
 

@@ -1,0 +1,134 @@
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from asyncexec.kernels.grouping import KeyIndex
+from asyncexec.nodes.base import Input, Node, Operator, column_names
+from asyncexec.nodes.scope import Prefetched, Reader, Scope
+from asyncexec.values import types
+from asyncexec.values.batch import Batch, Vector
+
+IN_FLIGHT = 4
+_MAX_BATCH_BYTES = 16 << 20
+_MIN_BATCH_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class InBatches(Operator):
+    """Runs `body` for each `rows` rows of `child`, which it finds by Reuse, and keeps their order.
+
+    With `numbered_by`, each batch gains two columns: the row's position, and a number that it
+    shares with the rows whose values in those columns are the very same. Holds the batches that
+    are in flight.
+    """
+
+    child: Node
+    number: int
+    body: Node
+    rows: int
+    method: str
+    numbered_by: Sequence[str] | None = None
+
+    @property
+    def label(self) -> str:
+        return self.method
+
+    def inputs(self) -> Sequence[Input]:
+        return [Input(self.child), Input(self.body, late=True, repeated=True)]
+
+    def column_names(self) -> Sequence[str] | None:
+        return column_names(self.body)
+
+    def details(self) -> str:
+        return f"for {self.rows} rows at a time"
+
+    def child_titles(self) -> Sequence[str]:
+        return [f"#{self.number}", "for each batch"]
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        ran = False
+        if not scope.describe_only:
+            async with aclosing(self._run(scope)) as batches:
+                async for batch in batches:
+                    ran = True
+                    yield batch
+        if not ran:
+            body = scope.below(self.body)
+            body.describe_only = True
+            async with Reader(body) as batches:
+                async for batch in batches:
+                    yield batch
+
+    async def _run(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        started: asyncio.Queue[Prefetched | BaseException | None] = asyncio.Queue()
+        room = asyncio.Semaphore(IN_FLIGHT)
+        running: set[asyncio.Task[None]] = set()
+        limit = scope.query.memory.limit // (8 * IN_FLIGHT)
+        max_bytes = max(_MIN_BATCH_BYTES, min(_MAX_BATCH_BYTES, limit))
+
+        async def start_runs() -> None:
+            async with (
+                scope.read(self.child) as batches,
+                aclosing(_rebatched(batches, self.rows, max_bytes)) as even_batches,
+            ):
+                async for rows in even_batches:
+                    if self.numbered_by is not None:
+                        rows = await scope.compute(rows.num_rows, self._numbered, rows)
+                    await room.acquire()
+                    run = scope.below(self.body, {self.number: partial(_only, rows)}).prefetch()
+                    running.add(run.task)
+                    started.put_nowait(run)
+
+        starter = scope.spawn(start_runs())
+        starter.add_done_callback(lambda task: started.put_nowait(scope.query.outcome(task)))
+        try:
+            while (run := await started.get()) is not None:
+                if isinstance(run, BaseException):
+                    raise run
+                async for batch in run:
+                    yield batch
+                running.discard(run.task)
+                room.release()
+        finally:
+            await scope.stop([starter, *running])
+
+    def _numbered(self, rows: Batch) -> Batch:
+        positions = numbers = np.arange(rows.num_rows)
+        keys = [rows.named(name).array for name in self.numbered_by or ()]
+        if keys and not any(pa.types.is_nested(key.type) for key in keys):
+            # As stored, so that 1.0 and 1.00, or 0 and -0, are not taken for each other.
+            numbers = KeyIndex(keys).groups.ids
+        added = [Vector(types.INT4, pa.array(n, pa.int32())) for n in (positions, numbers)]
+        width = len(rows.columns)
+        return rows.beside(Batch.of([f"c{width}", f"c{width + 1}"], added, rows.num_rows))
+
+
+async def _only(batch: Batch) -> AsyncGenerator[Batch, None]:
+    yield batch
+
+
+async def _rebatched(
+    batches: AsyncIterator[Batch], max_rows: int, max_bytes: int
+) -> AsyncGenerator[Batch, None]:
+    held: list[Batch] = []
+    fill = 0.0  # of the next batch, from 0 to 1
+    async for batch in batches:
+        size = sum(array.nbytes for array in batch.arrays)
+        share = max(1 / max_rows, size / max(batch.num_rows, 1) / max_bytes)
+        start = 0
+        while start < batch.num_rows:
+            held.append(batch.slice(start, max(1, round((1 - fill) / share))))
+            start += held[-1].num_rows
+            fill += held[-1].num_rows * share
+            if fill + share / 2 >= 1:
+                yield Batch.concat(held)
+                held, fill = [], 0.0
+    if held:
+        yield Batch.concat(held)

@@ -1,0 +1,36 @@
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from asyncexec.nodes.base import Operator
+from asyncexec.nodes.scope import Scope
+from asyncexec.values.batch import Batch
+from asyncexec.values.types import Columns
+
+
+@dataclass(frozen=True)
+class Reuse(Operator):
+    """The rows that a Share, Choose or InBatches above offers under this number. Holds nothing."""
+
+    number: int
+    columns: Columns
+
+    @property
+    def waits(self) -> bool:
+        return True
+
+    def column_names(self) -> Sequence[str]:
+        return [column.name for column in self.columns]
+
+    def details(self) -> str:
+        return f"#{self.number}"
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        if scope.describe_only:
+            yield Batch.nulls(self.columns)
+            return
+        async with aclosing(scope.offered[self.number]()) as batches:
+            async for batch in batches:
+                yield batch
