@@ -20,7 +20,7 @@ from asyncexec.nodes import (
     Node,
     Outer,
 )
-from asyncexec.runtime import spool
+from asyncexec.runtime import space
 from tests.support import (
     ENDLESS,
     SHARDS,
@@ -216,9 +216,8 @@ async def test_a_query_inside_a_local_scan(connect):
         assert (await executor.run(HashJoin(*sides, ["a"]), timeout=20)).rowcount == 2
 
 
-async def test_a_vacating_scan_spills_to_a_file_that_goes_with_the_query(connect, monkeypatch):
-    monkeypatch.setattr(spool, "MAX_MEMORY_BYTES", 1 << 20)
-    executor = await connect(pool_size=1)
+async def test_a_vacating_scan_spills_to_a_file_that_goes_with_the_query(connect):
+    executor = await connect(pool_size=1, memory_limit="8MB")
     sql = "SELECT a, md5(a::text), ARRAY[a], a / 7.0 FROM (SELECT generate_series(1, 150000) a) t"
     async with executor.stream(ForeignScan("s0", sql)) as batches:
         seen = [await anext(batches)]
@@ -236,16 +235,15 @@ async def test_a_vacating_scan_spills_to_a_file_that_goes_with_the_query(connect
 async def test_a_spool_that_fails_is_an_error_and_frees_the_connection(
     connect, server, monkeypatch, tmp_path, fault
 ):
-    monkeypatch.setattr(spool, "MAX_MEMORY_BYTES", 0)
     if fault == "no directory":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     else:
-        monkeypatch.setattr(spool, "MAX_FILE_BYTES", 1 << 20)
-    executor = await connect(pool_size=1)
+        monkeypatch.setattr(space, "MAX_FILE_BYTES", 1 << 20)
+    executor = await connect(pool_size=1, memory_limit="64kB")
     async with executor.stream(ForeignScan("s0", ENDLESS)) as batches:
         await anext(batches)
         assert first_column(await executor.run(series(9, 9))) == [9]
-        with pytest.raises(asyncexec.ResourceError, match="spool"):
+        with pytest.raises(asyncexec.ResourceError, match="temporary file"):
             async for _ in batches:
                 pass
     await server.assert_nothing_left()

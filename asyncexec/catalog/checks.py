@@ -3,12 +3,18 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from asyncexec.errors import ConfigurationError, suggest
 from asyncexec.postgres.dsn import Dsn
 
 MAX_SECONDS = 10**9
+# Less is surely a number that was meant to have a unit.
+_MIN_BYTES = 1024
+_SIZE = re.compile(
+    r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])i?b|b)?\s*", re.IGNORECASE | re.ASCII
+)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -20,6 +26,19 @@ def seconds(name: str, value: object) -> float:
     ):
         raise ConfigurationError(f"{name} must be above zero and at most {MAX_SECONDS} seconds")
     return float(value)
+
+
+def byte_count(name: str, value: object) -> int:
+    """As in PostgreSQL, a kB is 1024 bytes."""
+    count = value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        count = int(Decimal(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+    if not isinstance(count, int) or count < _MIN_BYTES:
+        raise ConfigurationError(
+            f'{name} must be a whole number of bytes or a size such as "256MB", '
+            f"and at least {_MIN_BYTES} bytes, not {value!r}"
+        )
+    return count
 
 
 def is_storable(text: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from asyncexec.catalog.checks import flag, is_storable, names, read_dsn, seconds
+from asyncexec.catalog.checks import byte_count, flag, is_storable, names, read_dsn, seconds
 from asyncexec.catalog.discovery import Search, read_searches
 from asyncexec.catalog.placements import Placement, read_placements
 from asyncexec.errors import ConfigurationError, suggest
@@ -25,6 +25,7 @@ class Options:
     pool_size: int = 10
     fetch_size: int | None = None
     prefetch: int = 16
+    memory_limit: int = 1 << 30
     timeout: float | None = None
     connect_timeout: float = 5.0
     settings: tuple[tuple[str, str], ...] = ()
@@ -81,6 +82,7 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "pool_size": _whole_number(1),
     "fetch_size": _whole_number(1, MAX_FETCH_SIZE),
     "prefetch": _whole_number(0, MAX_PREFETCH),
+    "memory_limit": byte_count,
     "timeout": seconds,
     "connect_timeout": seconds,
     "settings": _settings,

@@ -5,7 +5,7 @@ Such a statement takes a fraction of a millisecond, most of which a Query would 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
@@ -15,22 +15,34 @@ from asyncexec.nodes.base import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.query import Environment
 from asyncexec.nodes.select import Select
+from asyncexec.postgres.decoder.contract import FULL_BYTES
 from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.scan import Request, Scan
-from asyncexec.runtime.spool import Spool, SpoolSpace
+from asyncexec.runtime.memory import result_too_large
 from asyncexec.runtime.stats import NodeStats, QueryStats, ScanStats
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Column
 
 
-class _Collector(Spool):
-    """Keeps every batch, so it is never full."""
+class _Collector:
+    """A `Destination` that keeps every batch, up to the limit."""
 
-    def __init__(self) -> None:
-        super().__init__(SpoolSpace())
+    full = backlogged = reader_waiting = False
+    batch_bytes = FULL_BYTES
+    on_change: Callable[[], None]
+
+    def __init__(self, limit: int) -> None:
         self.batches: list[Batch] = []
+        self.nbytes = 0
+        self._limit = limit
 
     def put(self, batch: Batch) -> None:
+        # A decoded batch is no slice, so the quicker measure is the right one.
+        for array in batch.arrays:
+            self.nbytes += array.get_total_buffer_size()
+        if self.nbytes > self._limit:
+            self.batches.clear()
+            raise result_too_large(self._limit)
         self.batches.append(batch)
 
 
@@ -51,6 +63,7 @@ class DirectRun:
         )
         self._pool = environment.shard_of(scan).pool
         self._tasks = environment.tasks
+        self._limit = environment.options.memory_limit
         values = [args[arg.number - 1] for arg in scan.args if isinstance(arg, Arg)]
         self._request = Request(scan.shard, scan.sql, values, scan.settings, known=scan.known)
         self._scan: Scan | None = None
@@ -76,7 +89,7 @@ class DirectRun:
             self._scan.interrupt(error)
 
     async def collect(self) -> list[Batch]:
-        started, rows, shard = perf_counter(), _Collector(), self._request.shard
+        started, rows, shard = perf_counter(), _Collector(self._limit), self._request.shard
         leases = Leases.for_one_read(self._pool, shard, self._tasks)
         lease = leases.claim(self._pool, shard)
         self._scan = Scan(self._request, leases, lease, rows, self._scan_stats)
@@ -86,6 +99,7 @@ class DirectRun:
             lease.drop()
             await leases.close()
         self.stats.elapsed_seconds = elapsed = perf_counter() - started
+        self.stats.peak_memory_bytes = rows.nbytes
         for node in self.stats.plan.walk():
             node.rows, node.batches = sum(b.num_rows for b in rows.batches), len(rows.batches)
             node.loops, node.opened_at, node.first_batch_at, node.last_batch_at = (

@@ -75,7 +75,7 @@ class ForeignScan(Operator):
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         query = scope.query
         writes = query.leases.writable and self.may_write and not scope.hypothetical
-        spool = Spool(query.space)
+        spool = Spool(query.space, scope.site.stats)
         producer = self._start(scope, spool, writes)
         if writes:
             query.writes.append(producer)

@@ -21,8 +21,10 @@ from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.nodes.sites import Site
 from asyncexec.postgres.leases import Leases, Need
 from asyncexec.postgres.pool import Pool
-from asyncexec.runtime.spool import Spool, SpoolSpace
-from asyncexec.runtime.stats import QueryStats
+from asyncexec.runtime.memory import Memory, result_too_large
+from asyncexec.runtime.space import Space
+from asyncexec.runtime.spool import Spool
+from asyncexec.runtime.stats import NodeStats, QueryStats
 from asyncexec.runtime.tasks import Signal, Tasks
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns
@@ -86,10 +88,11 @@ class Query:
         self.writes: list[asyncio.Task[None]] = []
         self.changed = Signal()
         self.tasks = Tasks()
-        self.space = SpoolSpace()
-        self.output = Spool(self.space, self.changed.notify)
         sites = list(self.root.walk())
         scans = [(site, site.node) for site in sites if isinstance(site.node, ForeignScan)]
+        self.memory = Memory(environment.options.memory_limit, self.stats, len(scans))
+        self.space = Space(self.memory)
+        self.output = Spool(self.space, NodeStats("output"), self.changed.notify)
         open_ended = not all(site.built_in for site in sites)
         # Whether the plan can wait for the application's own code.
         self.aided = open_ended or any(isinstance(s.node, LocalScan) and s.waits for s in sites)
@@ -114,8 +117,17 @@ class Query:
         self.supervisor = environment.tasks.spawn(self._supervise(), "query")
 
     async def collect(self) -> list[Batch]:
+        batches = []
         try:
-            return [batch async for batch in self.output]
+            # Only the result's own size can fail it. The nodes below give way to it by spilling.
+            with self.memory.holding(NodeStats("result")) as holding:
+                async for batch in self.output:
+                    size = batch.nbytes
+                    if holding.nbytes + size > self.memory.limit:
+                        raise result_too_large(self.memory.limit)
+                    holding.grow(size)
+                    batches.append(batch)
+            return batches
         finally:
             await self.close()
 
@@ -202,10 +214,9 @@ class Query:
             await self.tasks.close()
             await self.leases.close()
             self.stats.elapsed_seconds = perf_counter() - self.started_at
-            self.stats.spilled_bytes = self.space.spilled_bytes
             self.output.end(self.error)
         try:
-            while self.space.spilled_bytes and not self._closed:
+            while self.stats.spilled_bytes and self.output.full and not self._closed:
                 await self.changed.wait()  # unread rows may still be in the file
         finally:
             await self.space.close()

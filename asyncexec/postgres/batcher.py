@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Protocol
 
 from asyncexec.errors import DataError, StaleCatalog
 from asyncexec.postgres import oids
@@ -9,12 +10,29 @@ from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder import new_decoder
 from asyncexec.postgres.decoder.contract import CorruptData, ValueOutOfRange
 from asyncexec.postgres.messages import Field
-from asyncexec.runtime.spool import Spool
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns
 
 # How long rows wait for their batch to fill while the reader has nothing to do.
 _LINGER_SECONDS = 0.02
+
+
+class Destination(Protocol):
+    """What a scan needs of its `Spool`."""
+
+    on_change: Callable[[], None]
+    reader_waiting: bool
+
+    @property
+    def batch_bytes(self) -> int: ...
+
+    @property
+    def full(self) -> bool: ...
+
+    @property
+    def backlogged(self) -> bool: ...
+
+    def put(self, batch: Batch) -> None: ...
 
 
 class Batcher:
@@ -23,7 +41,7 @@ class Batcher:
     def __init__(
         self,
         statement: Statement,
-        spool: Spool,
+        spool: Destination,
         columns: Callable[[], Columns],
         must_vacate: Callable[[], bool],
     ) -> None:
@@ -35,6 +53,7 @@ class Batcher:
         self._must_vacate = must_vacate
         self._columns = statement.columns
         self._decoder = new_decoder([column.type for column in statement.columns])
+        self._unflushed_bytes = 0
         self._linger: asyncio.TimerHandle | None = None
         self._error: Exception | None = None
 
@@ -58,7 +77,7 @@ class Batcher:
 
     def feed(self, data: bytes, offset: int) -> int:
         try:
-            offset = self._decoder.feed(data, offset)
+            end = self._decoder.feed(data, offset)
         except ValueOutOfRange as error:
             position, value = error.args
             name = self._columns[position].name
@@ -66,17 +85,18 @@ class Batcher:
                 f'column "{name}" holds {value}, which Arrow cannot hold',
                 hint=f'Cast it to text in the query ("{name}"::text).',
             ) from None
-        if self._decoder.full:
+        self._unflushed_bytes += end - offset
+        if self._decoder.full or self._unflushed_bytes >= self._spool.batch_bytes:
             self.flush()
         elif self._linger is None:
             self._start_lingering()
-        return offset
+        return end
 
     def flush(self, *, at_least_one: bool = False) -> None:
         self.stop()
         if self._error is not None:
             raise self._error
-        rows = self._decoder.rows
+        rows, self._unflushed_bytes = self._decoder.rows, 0
         if rows or (at_least_one and not self.batches):
             self.batches += 1
             self._spool.put(Batch(self._columns, self._decoder.take(), rows))

@@ -70,7 +70,7 @@ class Flight:
         self.ignored = False  # its rows are read and thrown away
         self.doomed = False  # it was sent behind a flight that failed, and fails for that reason
         self.transaction_status = b"I"
-        self.bytes_received = 0
+        self.bytes_received = self.bytes_sent = 0
         self.sent_at = self.started_at = self.finished_at = self.paused_seconds = 0.0
         self._on_done = on_done
         self._position = 0

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from asyncexec.errors import Error, ShardError, ShardUnavailable
 from asyncexec.postgres import messages, oids, orders, parameters
-from asyncexec.postgres.batcher import Batcher
+from asyncexec.postgres.batcher import Batcher, Destination
 from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder.contract import CorruptData
 from asyncexec.postgres.errand import Description
@@ -17,7 +17,6 @@ from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
-from asyncexec.runtime.spool import Spool
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.sql.outline import outline
 from asyncexec.values.types import STRINGS, Column, Columns, Kind
@@ -52,7 +51,7 @@ class Scan:
     """`run` needs no help from the spool's reader, so it can always vacate its connection."""
 
     def __init__(
-        self, request: Request, leases: Leases, lease: Lease, spool: Spool, stats: ScanStats
+        self, request: Request, leases: Leases, lease: Lease, spool: Destination, stats: ScanStats
     ) -> None:
         self.affected_rows = 0
         self._request = request
@@ -339,6 +338,7 @@ class Scan:
         ended_at = flight.finished_at or perf_counter()
         stats.round_trips += 1
         stats.bytes_received += flight.bytes_received
+        stats.bytes_sent += flight.bytes_sent
         stats.connection_wait_seconds += flight.started_at - queued_at
         stats.server_wait_seconds += ended_at - flight.started_at - flight.paused_seconds
 

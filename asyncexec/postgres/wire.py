@@ -42,7 +42,9 @@ class Wire(asyncio.Protocol):
         if self.lost is not None or self._transport.is_closing():
             self.abort(self.lost or ConnectionResetError("the connection is closed"))
             return
-        self._transport.write(preface + flight.payload)
+        data = preface + flight.payload
+        flight.bytes_sent = len(data)
+        self._transport.write(data)
         if self._paused_at is not None:
             self.throttle()
 

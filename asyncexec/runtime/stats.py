@@ -13,6 +13,7 @@ class ScanStats:
     shard: str
     sql: str
     bytes_received: int = 0
+    bytes_sent: int = 0
     round_trips: int = 0
     # For a lease, for connecting, and behind other statements on the connection.
     connection_wait_seconds: float = 0.0
@@ -33,6 +34,10 @@ class NodeStats:
     first_batch_at: float | None = None
     last_batch_at: float | None = None
     scan: ScanStats | None = None
+    # What it has taken of `memory_limit`, for its rows and their working copies: now, and at most.
+    memory_bytes: int = 0
+    peak_memory_bytes: int = 0
+    spilled_bytes: int = 0  # written to the temporary file
 
     def walk(self) -> Iterator[NodeStats]:
         """This node and all below it, in plan order."""
@@ -45,6 +50,7 @@ class NodeStats:
 class QueryStats:
     plan: NodeStats
     elapsed_seconds: float = 0.0
+    peak_memory_bytes: int = 0  # of the nodes and the collected result together
     spilled_bytes: int = 0
 
     @property
@@ -58,3 +64,7 @@ class QueryStats:
     @property
     def bytes_received(self) -> int:
         return sum(scan.bytes_received for scan in self.scans)
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(scan.bytes_sent for scan in self.scans)

@@ -16,6 +16,7 @@ Indices = npt.NDArray[np.integer[Any]]
 
 # The most rows that a node puts in a batch of its own making.
 BATCH_ROWS = 65_536
+_FEW_BYTES = 1024
 
 
 class Vector(NamedTuple):
@@ -66,7 +67,8 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.get_total_buffer_size() for array in self.arrays)
+        """Of its own rows: a slice does not count the rest of the buffers that it shares."""
+        return sum(map(_own_bytes, self.arrays))
 
     def vector(self, position: int) -> Vector:
         return Vector(self.columns[position].type, self.arrays[position])
@@ -135,6 +137,12 @@ def count_mismatch(sources: str, first: Sequence[str], second: Sequence[str]) ->
         f"{len(first)} ({', '.join(first)}) and {len(second)} ({', '.join(second)})",
         sqlstate="42601",
     )
+
+
+def _own_bytes(array: pa.Array) -> int:
+    # The exact measure takes thirty times as long, which many small batches would feel.
+    whole: int = array.get_total_buffer_size()
+    return whole if whole <= _FEW_BYTES and not array.offset else array.nbytes
 
 
 def _too_large() -> ResourceError:
