@@ -14,8 +14,10 @@ ASCII = str.maketrans("├└│─", "|`|-")
 def render(root: Site, measured: QueryStats | None) -> str:
     lines = list(_lines(root, "", "", measured is not None))
     if measured is not None:
-        spilled = f", spooled {measured.spilled_bytes} bytes" if measured.spilled_bytes else ""
-        lines.append(f"Total: {_milliseconds(measured.elapsed_seconds)}{spilled}")
+        moved = f"received={_size(measured.bytes_received)} sent={_size(measured.bytes_sent)}"
+        lines.append(
+            f"Total: {_milliseconds(measured.elapsed_seconds)}  ({moved}{_held_figures(measured)})"
+        )
     return "\n".join(lines)
 
 
@@ -42,16 +44,29 @@ def _lines(site: Site, first_indent: str, indent: str, analyzed: bool) -> Iterat
 def _node_figures(stats: NodeStats) -> str:
     if not stats.loops:
         return "never run"
-    figures = f"rows={stats.rows} batches={stats.batches} loops={stats.loops}"
+    figures = f"rows={stats.rows} batches={stats.batches} loops={stats.loops}{_held_figures(stats)}"
     if stats.first_batch_at is None or stats.last_batch_at is None:
         return figures
     first, last = _milliseconds(stats.first_batch_at), _milliseconds(stats.last_batch_at)
     return f"{figures} first={first} last={last}"
 
 
+def _held_figures(stats: NodeStats | QueryStats) -> str:
+    figures = {"peak memory": stats.peak_memory_bytes, "spilled": stats.spilled_bytes}
+    return "".join(f" {name}={_size(nbytes)}" for name, nbytes in figures.items() if nbytes)
+
+
+def _size(nbytes: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} B"
+
+
 def _scan_figures(scan: ScanStats) -> str:
     return (
-        f"bytes={scan.bytes_received} round trips={scan.round_trips} "
+        f"received={_size(scan.bytes_received)} sent={_size(scan.bytes_sent)} "
+        f"round trips={scan.round_trips} "
         f"connection wait={_milliseconds(scan.connection_wait_seconds)} "
         f"server wait={_milliseconds(scan.server_wait_seconds)}"
     )

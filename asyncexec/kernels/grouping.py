@@ -14,6 +14,19 @@ from asyncexec.values.batch import Indices
 # Integers this close together are looked up in a table instead of being hashed.
 _MAX_SLOTS_PER_KEY = 8
 _MIN_SLOTS = 1 << 16
+_BYTES_PER_HASH_SLOT = 30
+_BYTES_PER_INDEXED_ROW = 48
+
+
+def index_bytes(rows: int) -> int:
+    """The most that a KeyIndex of so many rows takes while it is built or searched.
+
+    Arrow's hash table grows fourfold when it is half full, and for a moment holds the old one too.
+    """
+    slots = 32
+    while slots <= 2 * rows:
+        slots *= 4
+    return _BYTES_PER_HASH_SLOT * slots + _BYTES_PER_INDEXED_ROW * rows if rows else 0
 
 
 class Groups(NamedTuple):

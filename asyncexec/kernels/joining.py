@@ -1,99 +1,212 @@
-"""Pairs batches of left rows with all of the right rows, in pieces of bounded size."""
+"""Pairs batches of one side with held rows of the other, in pieces of bounded size."""
 
+from __future__ import annotations
+
+import enum
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from asyncexec.kernels import casts
-from asyncexec.kernels.grouping import KeyIndex
+from asyncexec.kernels.grouping import KeyIndex, index_bytes
 from asyncexec.kernels.keys import equality_key
 from asyncexec.values import buffers
 from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 from asyncexec.values.types import Columns, PgType
+from asyncexec.values.widths import Widths
 
 KINDS = ("inner", "left", "right", "full", "semi", "anti")
-_PIECE_BYTES = 8 << 20
+# For the positions of a row that looks for its partners, or of a pair.
+_POSITION_BYTES = 48
 
 # Says which of some left rows, each beside a right row, belong together.
 Condition = Callable[[Batch, int], buffers.Mask]
 
 
-def piece_rows(left: Batch, right: Batch) -> int:
+class Side(enum.IntEnum):
+    LEFT = 0
+    RIGHT = 1
+
+    @property
+    def other(self) -> Side:
+        return Side(1 - self)
+
+
+def probing_cost(rows: int, nbytes: int) -> int:
+    return 2 * nbytes + _POSITION_BYTES * rows
+
+
+def piece_rows(left: Batch, right: Batch, piece_bytes: int) -> int:
     """How many pairs to make at a time. A wide value that is repeated must not fill memory."""
-    width = sum(a.nbytes // max(len(a), 1) for side in (left, right) for a in side.arrays)
-    return max(1, min(BATCH_ROWS, _PIECE_BYTES // max(width, 1)))
+    width = sum(side.nbytes // max(side.num_rows, 1) for side in (left, right))
+    return max(1, min(BATCH_ROWS, piece_bytes // max(width, _POSITION_BYTES)))
+
+
+@dataclass(frozen=True)
+class JoinSpec:
+    """With no `keys`, every pair of rows is a candidate."""
+
+    kind: str
+    keys: Sequence[tuple[str, str]]
+    condition: Condition | None
+    piece_bytes: int
+
+    @property
+    def gives_pairs(self) -> bool:
+        return self.kind not in ("semi", "anti")
+
+    def keeps(self, side: Side) -> bool:
+        """Whether that side's rows come out when they have no partner."""
+        kinds = ("left", "full", "anti") if side is Side.LEFT else ("right", "full")
+        return self.kind in kinds
+
+    def alone(self, side: Side) -> bool | None:
+        """Which of that side's rows come out alone: the matched, the unmatched, or None."""
+        if self.keeps(side):
+            return False
+        return True if side is Side.LEFT and self.kind == "semi" else None
+
+    def holding_cost(self, rows: int, nbytes: int) -> int:
+        """Joining the batches holds them twice, and the second half then serves for probing."""
+        return 2 * nbytes + (index_bytes(rows) if self.keys else 16 * rows)
+
+    def key_types(self, left: Batch, right: Batch) -> list[PgType]:
+        return [
+            casts.common_type([left.named(a).type, right.named(b).type], f'the key "{a}"')
+            for a, b in self.keys
+        ]
+
+    def keys_of(self, side: Side, key_types: Sequence[PgType], batch: Batch) -> list[pa.Array]:
+        return [
+            equality_key(casts.cast(batch.named(names[side]), common), f'key "{names[side]}"')
+            for names, common in zip(self.keys, key_types, strict=True)
+        ]
 
 
 class Matcher:
-    """One join. With no `keys`, every pair of rows is a candidate."""
+    """Holds rows of one `side`, and is given those of the other.
+
+    Unless they are the `whole` of that side, nothing is known of a given row that finds no partner.
+    Without `pairs`, it only finds out which rows have one.
+    """
 
     def __init__(
-        self, kind: str, right: Batch, keys: Sequence[tuple[str, str]], condition: Condition | None
+        self,
+        spec: JoinSpec,
+        held: Batch,
+        side: Side = Side.RIGHT,
+        *,
+        whole: bool = True,
+        pairs: bool = True,
     ) -> None:
-        self._kind = kind
-        self._right = right
-        self._keys = keys
-        self._condition = condition
-        self._matched_right = np.zeros(right.num_rows if kind in ("right", "full") else 0, bool)
+        self._spec = spec
+        self._held = held
+        self._side = side
+        self._gives_pairs = pairs and spec.gives_pairs
+        self._given_alone = spec.alone(side.other) if whole else None
+        self._held_alone = spec.alone(side)
+        self._matched_held = np.zeros(0 if self._held_alone is None else held.num_rows, bool)
         self._key_types: list[PgType] | None = None
         self._index: KeyIndex | None = None
-        # The right rows by group. The group -1, which is the last, is empty.
-        self._grouped_rows: Indices = np.arange(right.num_rows)
-        self._sizes: Indices = np.array([right.num_rows, 0])
+        # The held rows by group. The group -1, which is the last, is empty.
+        self._group_ids: Indices = np.broadcast_to(np.intp(0), held.num_rows)
+        self._grouped_rows: Indices | None = None
+        self._sizes: Indices = np.array([held.num_rows, 0])
         self._starts: Indices = np.zeros(2, np.intp)
 
-    def join(self, left: Batch) -> Iterator[Batch]:
+    @property
+    def settled(self) -> bool:
+        """Whether no further row could change what comes out."""
+        only_marks = not self._gives_pairs and self._given_alone is None
+        return only_marks and bool(self._matched_held.all())
+
+    def join(self, given: Batch) -> Iterator[Batch]:
         """Yields after each piece of work, even an empty one, so that the caller can pause."""
-        groups = self._find_groups(left)
-        pairing = self._kind not in ("semi", "anti")
-        if not pairing and self._condition is None:
+        groups, condition = self._find_groups(given), self._spec.condition
+        nothing = self._no_rows(given)
+        if not self._gives_pairs and condition is None:
             matched = self._sizes[groups] > 0
+            if len(self._matched_held):
+                found = np.zeros(len(self._sizes), bool)
+                found[groups] = True
+                self._matched_held |= found[self._group_ids]
+            yield nothing
         else:
-            matched = np.zeros(left.num_rows, bool)
-            for left_rows, right_rows in self._candidates(groups, piece_rows(left, self._right)):
-                pairs = left.take(left_rows).beside(self._right.take(right_rows))
-                if self._condition is not None:
-                    kept = np.flatnonzero(self._condition(pairs, len(left.columns)))
-                    left_rows, right_rows = left_rows[kept], right_rows[kept]
-                    pairs = pairs.take(kept) if pairing else pairs
-                matched[left_rows] = True
-                if len(self._matched_right):
-                    self._matched_right[right_rows] = True
-                yield pairs if pairing else left.slice(0, 0)
-        if not pairing:
-            yield left.take(np.flatnonzero(matched == (self._kind == "semi")))
-        elif self._kind in ("left", "full"):
-            alone = left.take(np.flatnonzero(~matched))
-            yield alone.beside(Batch.nulls(self._right.columns, alone.num_rows))
+            matched = np.zeros(given.num_rows, bool)
+            left_width = len(self._in_order(given, self._held)[Side.LEFT].columns)
+            for given_rows, held_rows in self._bounded_candidates(given, groups):
+                pairs = self._beside(given.take(given_rows), self._held.take(held_rows))
+                if condition is not None:
+                    kept = np.flatnonzero(condition(pairs, left_width))
+                    given_rows, held_rows = given_rows[kept], held_rows[kept]
+                    pairs = pairs.take(kept) if self._gives_pairs else pairs
+                matched[given_rows] = True
+                if len(self._matched_held):
+                    self._matched_held[held_rows] = True
+                yield pairs if self._gives_pairs else nothing
+        if self._given_alone is not None:
+            rows = np.flatnonzero(matched == self._given_alone)
+            yield from self._alone(self._side.other, given, rows, self._held.columns)
 
-    def unmatched_right(self, left: Columns) -> Iterator[Batch]:
-        rows = np.flatnonzero(~self._matched_right)
-        for start in range(0, len(rows), BATCH_ROWS):
-            alone = self._right.take(rows[start : start + BATCH_ROWS])
-            yield Batch.nulls(left, alone.num_rows).beside(alone)
+    def held_alone(self, given: Columns) -> Iterator[Batch]:
+        """For after the last `join`."""
+        rows = np.flatnonzero(self._matched_held == self._held_alone)
+        return self._alone(self._side, self._held, rows, given)
 
-    def _find_groups(self, left: Batch) -> Indices:
-        if not self._keys:
-            return np.zeros(left.num_rows, np.intp)
-        key_types = [
-            casts.common_type([left.named(a).type, self._right.named(b).type], f'the key "{a}"')
-            for a, b in self._keys
-        ]
+    def _alone(self, side: Side, batch: Batch, rows: Indices, other: Columns) -> Iterator[Batch]:
+        for piece in batch.take_pieces(rows, self._spec.piece_bytes) if len(rows) else ():
+            if self._spec.gives_pairs:
+                nulls = Batch.nulls(other, piece.num_rows)
+                yield piece.beside(nulls) if side is Side.LEFT else nulls.beside(piece)
+            else:
+                yield piece
 
-        def keys_of(batch: Batch, side: int) -> list[object]:
-            return [
-                equality_key(casts.cast(batch.named(names[side]), common), f'key "{names[side]}"')
-                for names, common in zip(self._keys, key_types, strict=True)
-            ]
+    def _in_order(self, given: Batch, held: Batch) -> tuple[Batch, Batch]:
+        return (given, held) if self._side is Side.RIGHT else (held, given)
 
+    def _beside(self, given: Batch, held: Batch) -> Batch:
+        return Batch.beside(*self._in_order(given, held))
+
+    def _no_rows(self, given: Batch) -> Batch:
+        left, right = self._in_order(given, self._held)
+        return Batch.nulls(left.columns + right.columns if self._spec.gives_pairs else left.columns)
+
+    def _find_groups(self, given: Batch) -> Indices:
+        spec = self._spec
+        if not spec.keys:
+            return np.zeros(given.num_rows, np.intp)
+        key_types = spec.key_types(*self._in_order(given, self._held))
         if self._index is None or key_types != self._key_types:
-            self._key_types, self._index = key_types, KeyIndex(keys_of(self._right, 1))
+            self._key_types = key_types
+            self._index = KeyIndex(spec.keys_of(self._side, key_types, self._held))
             self._index.prepare_to_find()
-            groups = self._index.groups
-            self._grouped_rows = np.argsort(groups.ids, kind="stable")
-            self._sizes = np.append(groups.counts(), 0)
+            self._group_ids, self._grouped_rows = self._index.groups.ids, None
+            self._sizes = np.append(self._index.groups.counts(), 0)
             self._starts = np.cumsum(self._sizes) - self._sizes
-        return self._index.find(keys_of(left, 0))
+        return self._index.find(spec.keys_of(self._side.other, key_types, given))
+
+    @cached_property
+    def _held_widths(self) -> Widths:
+        return Widths(self._held)
+
+    def _bounded_candidates(
+        self, given: Batch, groups: Indices
+    ) -> Iterator[tuple[Indices, Indices]]:
+        """The average width says nothing of a wide row that has many partners."""
+        piece_bytes = self._spec.piece_bytes
+        given_widths, held_widths = Widths(given), self._held_widths
+        widest = given_widths.most + held_widths.most
+        step = piece_rows(given, self._held, piece_bytes)
+        for given_rows, held_rows in self._candidates(groups, step):
+            if widest * len(given_rows) <= 4 * piece_bytes:
+                yield given_rows, held_rows
+                continue
+            totals = np.cumsum(given_widths.of(given_rows) + held_widths.of(held_rows))
+            cuts = np.flatnonzero(np.diff(totals // (2 * piece_bytes))) + 1
+            yield from zip(np.split(given_rows, cuts), np.split(held_rows, cuts), strict=True)
 
     def _candidates(self, groups: Indices, step: int) -> Iterator[tuple[Indices, Indices]]:
         """At least one piece, so that a faulty condition fails even when there are no rows."""
@@ -102,6 +215,9 @@ class Matcher:
         total = int(ends[-1]) if len(ends) else 0
         if not total:
             yield groups[:0], groups[:0]
+            return
+        if self._grouped_rows is None:
+            self._grouped_rows = np.argsort(self._group_ids, kind="stable")
         for start in range(0, total, step):
             stop = min(start + step, total)
             first, last = np.searchsorted(ends, [start, stop - 1], side="right")

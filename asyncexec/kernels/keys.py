@@ -11,6 +11,7 @@ from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.values import buffers, decimals
 from asyncexec.values.batch import Vector
 from asyncexec.values.types import (
+    FLOATS,
     INT64_RANGE,
     MICROSECONDS_PER_DAY,
     UNKNOWN_COLLATION,
@@ -61,6 +62,11 @@ def order_key(vector: Vector, subject: str) -> pa.Array:
                 hint="Compare it in a ForeignScan's SQL, or cast it there to a type that fits.",
             )
     return array
+
+
+def needs_stand_in(pg_type: PgType) -> bool:
+    """Whether `order_key` makes a new array."""
+    return pg_type.kind in (*FLOATS, Kind.BPCHAR, Kind.NUMERIC, Kind.INTERVAL, Kind.ENUM)
 
 
 def _collation_refusal(pg_type: PgType, subject: str) -> UnsupportedError:

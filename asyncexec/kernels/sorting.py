@@ -9,8 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncexec.errors import PlanError
-from asyncexec.kernels.keys import order_key
-from asyncexec.values.batch import Batch, Indices
+from asyncexec.kernels.keys import needs_stand_in, order_key
+from asyncexec.runtime.pile import Cost
+from asyncexec.values.batch import Batch, Indices, Vector
+
+# For each row while it is sorted.
+_POSITION_BYTES = 16
+_STAND_IN_BYTES = 48
 
 _ORDER_ITEM = re.compile(
     r'\s*(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>.+?))'
@@ -49,10 +54,29 @@ def parse_order(order_by: Sequence[str]) -> tuple[SortKey, ...]:
 
 def sort_order(batch: Batch, keys: Sequence[SortKey], *, in_runs: bool = False) -> Indices:
     """The rows' positions in sorted order. Ties keep their order. `in_runs` is only a hint."""
-    arrays = [order_key(batch.named(key.column), f'column "{key.column}"') for key in keys]
+    arrays = order_keys(batch, keys)
     if in_runs and len(keys) == 1 and (numbers := _plain_integers(arrays[0])) is not None:
         # NumPy merges runs that are already sorted; Arrow would sort them afresh.
         return np.argsort(~numbers if keys[0].descending else numbers, kind="stable")
+    return key_order(arrays, keys)
+
+
+def sorting_cost(batch: Batch, keys: Sequence[SortKey]) -> Cost:
+    """For rows like those of `batch`: joining their batches holds them twice."""
+    converted = sum(needs_stand_in(batch.named(key.column).type) for key in keys)
+    per_row = _POSITION_BYTES + _STAND_IN_BYTES * converted
+    return lambda rows, nbytes: 2 * nbytes + per_row * rows
+
+
+def order_keys(batch: Batch, keys: Sequence[SortKey], *, start: int = 0) -> list[pa.Array]:
+    vectors = (batch.named(key.column) for key in keys)
+    return [
+        order_key(Vector(pg_type, array.slice(start)), f'column "{key.column}"')
+        for (pg_type, array), key in zip(vectors, keys, strict=True)
+    ]
+
+
+def key_order(arrays: Sequence[pa.Array], keys: Sequence[SortKey]) -> Indices:
     names = [str(number) for number in range(len(keys))]
     directions = [
         (

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -9,12 +10,18 @@ from asyncexec.errors import PlanError, suggest
 from asyncexec.kernels.aggregates import FUNCTIONS
 from asyncexec.kernels.grouping import Groups, KeyIndex
 from asyncexec.kernels.keys import equality_key
+from asyncexec.kernels.spilled_grouping import SpilledGrouping, merging_cost
 from asyncexec.nodes.base import Input, Node, Operator, check, check_each
 from asyncexec.nodes.scope import Scope
+from asyncexec.runtime.memory import Workspace
+from asyncexec.runtime.pile import FilePile, Pile
 from asyncexec.values import types
 from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
 
 _MAX_HELD_BATCHES = 1024
+_MAX_STEP_BYTES = 8 << 20
+# After a merge that freed little, so many spills go without trying another.
+_SPILLS_BETWEEN_MERGES = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,8 @@ class Aggregate(Operator):
 
     `aggregates` maps each new column's name to a function and a column, as in `("sum", "a")` or
     `("count", "*")`. Without `group_by` there is exactly one row. Holds about two rows for each
-    group, and one batch.
+    group, and one batch. Groups that do not fit in `memory_limit` go to the temporary file, and
+    are finished in parts.
     """
 
     child: Node
@@ -63,43 +71,51 @@ class Aggregate(Operator):
         used = list(
             dict.fromkeys([*self.group_by, *(c for _, c in self.aggregates.values() if c != "*")])
         )
-        inputs: list[Batch] = []
-        states: list[Batch] = []
-        input_rows = state_rows = 0
-        async with scope.read(self.child) as batches:
-            async for batch in batches:
-                inputs.append(Batch.of(used, list(map(batch.named, used)), batch.num_rows))
-                input_rows += batch.num_rows
-                if input_rows < BATCH_ROWS // 2 and len(inputs) < _MAX_HELD_BATCHES:
-                    continue
-                states.append(await scope.compute(input_rows, self._start, inputs))
-                inputs, input_rows = [], 0
-                state_rows += states[-1].num_rows
-                # Merging only when the states have doubled keeps the total work linear.
-                if (
-                    state_rows > 2 * states[0].num_rows + BATCH_ROWS
-                    or len(states) > _MAX_HELD_BATCHES
-                ):
-                    states = [await scope.compute(state_rows, self._merge, states)]
-                    state_rows = states[0].num_rows
-        if inputs:
-            states.append(await scope.compute(input_rows, self._start, inputs))
-        result = await scope.compute(state_rows + input_rows, self._finish, states)
-        if scope.describe_only:
-            result = result.slice(0, 0)
-        for start in range(0, result.num_rows or 1, BATCH_ROWS):
-            yield result.slice(start, BATCH_ROWS)
+        memory = scope.query.memory
+        with memory.workspace(scope.site.stats) as workspace:
+            inputs = Pile()
+            states = _States(scope, workspace, self._merge, may_spill=bool(self.group_by))
+            async with scope.read(self.child) as batches:
+                async for batch in batches:
+                    # Grouping a step of input takes memory too, which must stay a small part.
+                    step_bytes = min(workspace.fair_room // 32, _MAX_STEP_BYTES)
+                    step_rows = min(workspace.fair_room // 2048, BATCH_ROWS)
+                    rows = Batch.of(used, list(map(batch.named, used)), batch.num_rows)
+                    for piece in rows.pieces(step_bytes, step_rows):
+                        inputs.add(piece)
+                        if 2 * inputs.rows >= step_rows or 2 * inputs.nbytes >= step_bytes:
+                            await states.add(await scope.compute(inputs.work, self._start, inputs))
+            if inputs:
+                await states.add(await scope.compute(inputs.work, self._start, inputs))
+            if states.spilled is not None:
+                await states.spill()
+                steps = self._finish_spilled(
+                    states.spilled, workspace.claim_room(), memory.batch_bytes
+                )
+                async with aclosing(scope.query.space.each_in_thread(steps)) as results:
+                    async for result in results:
+                        yield result
+                return
+            result = await scope.compute(states.held.work, self._finish_held, states.held)
+            workspace.resize(result.nbytes)
+            for piece in result.slice(0, 0 if scope.describe_only else None).pieces(
+                memory.batch_bytes
+            ):
+                yield piece
+
+    def _keys(self, keys: Sequence[Vector]) -> list[pa.Array]:
+        named = zip(keys, self.group_by, strict=True)
+        return [equality_key(key, f'column "{name}"') for key, name in named]
 
     def _group(self, rows: Batch, keys: Sequence[Vector]) -> tuple[Groups, list[Vector]]:
         if not keys:
             return Groups.single(rows.num_rows), []
-        named = zip(keys, self.group_by, strict=True)
-        groups = KeyIndex([equality_key(key, f'column "{name}"') for key, name in named]).groups
+        groups = KeyIndex(self._keys(keys)).groups
         first_rows = groups.first_rows()
         return groups, [key.take(first_rows) for key in keys]
 
-    def _start(self, inputs: list[Batch]) -> Batch:
-        rows = Batch.concat(inputs)
+    def _start(self, inputs: Pile) -> Batch:
+        rows = inputs.take()
         groups, state = self._group(rows, list(map(rows.named, self.group_by)))
         for function, column in self.aggregates.values():
             if column == "*":
@@ -109,8 +125,7 @@ class Aggregate(Operator):
                 state += (step(values, groups, subject) for step in FUNCTIONS[function].start)
         return Batch.of(["state"] * len(state), state, groups.size)
 
-    def _merge(self, states: list[Batch]) -> Batch:
-        rows = Batch.concat(states)
+    def _merge(self, rows: Batch) -> Batch:
         columns = map(rows.vector, range(len(rows.columns)))
         groups, state = self._group(rows, [next(columns) for _ in self.group_by])
         for function, column in self.aggregates.values():
@@ -118,10 +133,22 @@ class Aggregate(Operator):
             state += (step(next(columns), groups, subject) for step in FUNCTIONS[function].merge)
         return Batch.of(rows.names, state, groups.size)
 
-    def _finish(self, states: list[Batch]) -> Batch:
+    def _finish_held(self, states: Pile) -> Batch:
         if not states:
             return self._of_nothing()
-        rows = states[0] if len(states) == 1 else self._merge(states)
+        return self._finish(states.take() if len(states) == 1 else self._merge(states.take()))
+
+    def _finish_spilled(
+        self, states: FilePile, room: int, batch_bytes: int
+    ) -> Iterator[Batch | None]:
+        def keys_of(rows: Batch) -> list[pa.Array]:
+            return self._keys([rows.vector(i) for i in range(len(self.group_by))])
+
+        for merged in SpilledGrouping(self._merge, keys_of, room).merged(states):
+            yield from [None] if merged is None else self._finish(merged).pieces(batch_bytes)
+            del merged
+
+    def _finish(self, rows: Batch) -> Batch:
         columns = map(rows.vector, range(len(rows.columns)))
         results = [next(columns) for _ in self.group_by]
         for name, _ in self.aggregates.values():
@@ -138,3 +165,68 @@ class Aggregate(Operator):
             zero if function == "count" else null for function, _ in self.aggregates.values()
         ]
         return Batch.of(self.column_names(), [*[null] * len(self.group_by), *results], count)
+
+
+class _States:
+    """The states of the groups so far. A group may have several, in the order of their rows."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        workspace: Workspace,
+        merge: Callable[[Batch], Batch],
+        *,
+        may_spill: bool,
+    ) -> None:
+        self.held = Pile()
+        self.spilled: FilePile | None = None
+        self._scope = scope
+        self._workspace = workspace
+        self._merge = merge
+        self._may_spill = may_spill
+        self._spills_until_merge = 0
+
+    async def add(self, states: Batch) -> None:
+        held = self.held
+        if held and not self._reserve(states):
+            await self._make_room()
+        fits = self._reserve(states)
+        held.add(states)
+        if not fits and self._may_spill:
+            await self.spill()
+        elif self._merge_is_due():
+            await self._merge_held()
+
+    async def spill(self) -> None:
+        space, stats = self._scope.query.space, self._scope.site.stats
+        self.spilled = self.spilled or FilePile.for_room(space, stats, self._workspace.fair_room)
+        await space.in_thread(self.spilled.move_from, self.held)
+        self._workspace.release()
+
+    def _reserve(self, more: Batch) -> bool:
+        """Take what it would cost to merge them all."""
+        held = self.held
+        cost = merging_cost(held.rows + more.num_rows, held.nbytes + more.nbytes)
+        return not (held.rows or more.num_rows) or self._workspace.try_resize(cost)
+
+    def _merge_is_due(self) -> bool:
+        # Merging only when the states have doubled keeps the total work linear.
+        held = self.held
+        doubled = held.rows > 2 * held.batches[0].num_rows + BATCH_ROWS
+        return (doubled and not self._spills_until_merge) or len(held) > _MAX_HELD_BATCHES
+
+    async def _make_room(self) -> None:
+        before = self.held.rows
+        if self._spills_until_merge:
+            self._spills_until_merge -= 1
+        elif len(self.held) > 1:
+            await self._merge_held()
+            if self.held.rows <= before * 0.75:
+                return
+            self._spills_until_merge = _SPILLS_BETWEEN_MERGES
+        if self._may_spill:
+            await self.spill()
+
+    async def _merge_held(self) -> None:
+        held = self.held
+        held.add(await self._scope.compute(held.work, lambda: self._merge(held.take())))

@@ -15,7 +15,8 @@ class HashJoin(Join):
     """Pairs the rows whose keys are equal and that meet `condition`, in no set order.
 
     Each item of `on` is a column that both children have, or a pair of a left and a right column.
-    Starts both children at once. Holds all of `right`, so put the smaller child there.
+    Starts both children at once. Holds all of `right`, so put the smaller child there. If that
+    does not fit in `memory_limit`, both sides go to the temporary file and are joined in parts.
     """
 
     left: Node

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from math import inf
 
 from asyncexec.errors import Error, PlanError, suggest
 from asyncexec.kernels.expressions import Rows
-from asyncexec.kernels.joining import KINDS, Condition, Matcher
+from asyncexec.kernels.joining import KINDS, Condition, JoinSpec, Matcher, Side, probing_cost
+from asyncexec.kernels.spilled_joining import SpilledJoin
 from asyncexec.nodes.arguments import for_expression
 from asyncexec.nodes.base import Node, Operator, check, check_each, column_names
 from asyncexec.nodes.scope import Scope
+from asyncexec.runtime.memory import Workspace
+from asyncexec.runtime.pile import FilePile, Pile
 from asyncexec.sql.expression import parse_expression
 from asyncexec.values.batch import BATCH_ROWS, Batch
 from asyncexec.values.types import Columns
+
+# Each portion of the left side costs another pass over a spilled right side.
+_PORTION_IN_RIGHT_SIDES = 16
+# What probing may use of the index's allowance, whatever the rest of the query holds.
+_SPARE_BYTES_PER_ROW = 32
 
 
 class Join(Operator):
@@ -62,46 +72,135 @@ class Join(Operator):
     async def _join_with_all_of_right(
         self, scope: Scope, keys: Sequence[tuple[str, str]]
     ) -> AsyncGenerator[Batch, None]:
-        left = scope.below(self.left).prefetch()
-        try:
-            async with scope.read(self.right) as batches:
-                held = [batch async for batch in batches]
-            if not held:
-                if self.kind in ("left", "full"):
-                    raise self._columns_unknown(scope, "right")
-                async for batch in left:
-                    if self.kind == "anti":
+        memory = scope.query.memory
+        spec = JoinSpec(self.kind, keys, self._bind_condition(scope), memory.batch_bytes)
+        with memory.workspace(scope.site.stats) as workspace:
+            left = scope.below(self.left).prefetch()
+            try:
+                right = await self._gather_right(scope, spec, workspace)
+                if isinstance(right, FilePile):
+                    joined = self._join_in_file(scope, spec, workspace, left, right)
+                elif right:
+                    joined = self._join_in_memory(scope, spec, workspace, left, right)
+                else:
+                    joined = self._join_with_nothing(scope, left)
+                del right
+                async with aclosing(joined) as batches:
+                    async for batch in batches:
                         yield batch
-                return
-            right = await scope.compute(sum(b.num_rows for b in held), Batch.concat, held)
-            held.clear()
-            matcher = Matcher(self.kind, right, keys, self._bind_condition(scope))
+            finally:
+                await scope.stop([left.task])
 
-            columns: Columns | None = None
-            # Looking keys up costs time in proportion to the right side too, so do it in bulk.
-            least_rows = right.num_rows // 4 if keys and right.num_rows > BATCH_ROWS else 0
-            while held := await _at_least(least_rows, left):
-                rows = Batch.concat(held)
-                columns = rows.columns
-                pieces = matcher.join(rows)
-                work = rows.num_rows * right.num_rows
-                work = max(rows.num_rows, right.num_rows, min(work, BATCH_ROWS))
-                while (piece := await scope.compute(work, next, pieces, None)) is not None:
-                    yield piece
-            if self.kind in ("right", "full"):
-                if columns is None:
+    async def _gather_right(
+        self, scope: Scope, spec: JoinSpec, workspace: Workspace
+    ) -> Pile | FilePile:
+        held = Pile()
+        async with scope.read(self.right) as batches:
+            async for batch in batches:
+                held.add(batch)
+                cost = spec.holding_cost(held.rows, held.nbytes)
+                if not workspace.try_resize(cost):
+                    break
+            else:
+                return held
+            space = scope.query.space
+            spilled = FilePile.for_room(space, scope.site.stats, workspace.fair_room)
+            await space.in_thread(spilled.move_from, held)
+            workspace.release()
+            await _spill(scope, batches, spilled)
+        return spilled
+
+    async def _join_with_nothing(
+        self, scope: Scope, left: AsyncIterator[Batch]
+    ) -> AsyncGenerator[Batch, None]:
+        if self.kind in ("left", "full"):
+            raise self._columns_unknown(scope, "right")
+        async for batch in left:
+            if self.kind == "anti":
+                yield batch
+
+    async def _join_in_memory(
+        self,
+        scope: Scope,
+        spec: JoinSpec,
+        workspace: Workspace,
+        left: AsyncIterator[Batch],
+        held: Pile,
+    ) -> AsyncGenerator[Batch, None]:
+        right_work, spare = held.work, held.nbytes + held.rows * _SPARE_BYTES_PER_ROW
+        right = await scope.compute(right_work, held.take)
+        matcher = Matcher(spec, right)
+        # Looking keys up costs time in proportion to the right side too, so do it in bulk.
+        least_rows = right.num_rows // 4 if spec.keys and right.num_rows > BATCH_ROWS else 0
+        reserved = workspace.nbytes
+
+        def enough() -> bool:
+            more = max(probing_cost(held.rows, held.nbytes) - spare, 0)
+            return held.rows >= least_rows or not workspace.try_resize(reserved + more)
+
+        columns: Columns | None = None
+        while await _fill(held, left, enough):
+            work = max(held.work, right_work, min(held.rows * right.num_rows, BATCH_ROWS))
+            rows = held.take() if len(held) == 1 else await scope.compute(held.work, held.take)
+            columns = rows.columns
+            pieces = matcher.join(rows)
+            del rows
+            while (piece := await scope.compute(work, next, pieces, None)) is not None:
+                yield piece
+        if spec.keeps(Side.RIGHT):
+            if columns is None:
+                raise self._columns_unknown(scope, "left")
+            pieces = matcher.held_alone(columns)
+            while (piece := await scope.compute(right_work, next, pieces, None)) is not None:
+                yield piece
+
+    async def _join_in_file(
+        self,
+        scope: Scope,
+        spec: JoinSpec,
+        workspace: Workspace,
+        left: AsyncIterator[Batch],
+        right: FilePile,
+    ) -> AsyncGenerator[Batch, None]:
+        """The left side goes to the file too, where it may prove to be the smaller.
+
+        Unless right rows can come out alone, it is joined a portion at a time: then its size does
+        not matter to the disk, and a LIMIT above need not wait for its end.
+        """
+        space = scope.query.space
+        portion = FilePile.for_room(space, scope.site.stats, workspace.fair_room)
+        most_bytes = _PORTION_IN_RIGHT_SIDES * right.nbytes if spec.keys else workspace.fair_room
+        more = True
+        while more:
+            more = await _spill(scope, left, portion, inf if spec.keeps(Side.RIGHT) else most_bytes)
+            if portion.columns is None:
+                if spec.keeps(Side.RIGHT):
                     raise self._columns_unknown(scope, "left")
-                for piece in matcher.unmatched_right(columns):
-                    yield piece
-        finally:
-            await scope.stop([left.task])
+                return
+            join = SpilledJoin(spec, workspace.claim_room())
+            steps = join.join(portion.detach(), right.copy() if more else right)
+            async with aclosing(space.each_in_thread(steps)) as batches:
+                async for batch in batches:
+                    yield batch
+            workspace.release()
 
 
-async def _at_least(rows: int, source: AsyncIterator[Batch]) -> list[Batch]:
-    taken = []
+async def _fill(pile: Pile, source: AsyncIterator[Batch], enough: Callable[[], bool]) -> bool:
+    """Whether there was any batch."""
     async for batch in source:
-        taken.append(batch)
-        rows -= batch.num_rows
-        if rows <= 0:
+        pile.add(batch)
+        if enough():
             break
-    return taken
+    return bool(pile)
+
+
+async def _spill(
+    scope: Scope, source: AsyncIterator[Batch], into: FilePile, most_bytes: float = inf
+) -> bool:
+    """Whether it stopped at `most_bytes`, so that the source may have more."""
+    space, pile = scope.query.space, Pile()
+    while await _fill(pile, source, lambda: pile.nbytes >= space.memory.batch_bytes):
+        await space.in_thread(into.move_from, pile)
+        if into.nbytes >= most_bytes:
+            return True
+    return False

@@ -24,7 +24,7 @@ class NestedLoop(Join):
 
     If `right` has an `Outer` among its arguments, it runs again for each left row, for up to
     `in_flight` rows at once, and the output follows the left order. Otherwise both children start
-    at once, and all of `right` is held.
+    at once, and all of `right` is held: in the temporary file, if it exceeds `memory_limit`.
     """
 
     left: Node
@@ -90,7 +90,7 @@ class NestedLoop(Join):
             async with scope.read(self.left) as batches:
                 async for last in batches:
                     started = 0
-                    output = _Coalescer()
+                    output = _Coalescer(min(_FULL_BYTES, scope.query.memory.batch_bytes))
                     while runs or started < last.num_rows:
                         while started < last.num_rows and len(runs) < self.in_flight:
                             row = last.slice(started, 1)
@@ -115,10 +115,10 @@ class NestedLoop(Join):
     async def _join_row(
         self, row: Batch, right: Prefetched, condition: Condition | None
     ) -> AsyncGenerator[Batch, None]:
-        matched = False
+        matched, piece_bytes = False, right.scope.query.memory.batch_bytes
         inner: Batch | None = None
         async for inner in right:
-            step = piece_rows(row, inner) if inner.num_rows > 1 else 1
+            step = piece_rows(row, inner, piece_bytes) if inner.num_rows > 1 else 1
             for start in range(0, inner.num_rows or 1, step):
                 piece = inner.slice(start, step)
                 pairs = row.take(np.zeros(piece.num_rows, np.int32)).beside(piece)
@@ -150,7 +150,8 @@ class NestedLoop(Join):
 class _Coalescer:
     """Gathers the few rows of many runs into one batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, full_bytes: int) -> None:
+        self._full_bytes = full_bytes
         self.pieces: list[Batch] = []
         self.rows = self._bytes = 0
 
@@ -160,7 +161,7 @@ class _Coalescer:
             self.pieces.append(piece)
             self.rows += piece.num_rows
             self._bytes += piece.nbytes
-        return self.rows >= BATCH_ROWS // 2 or self._bytes >= _FULL_BYTES
+        return self.rows >= BATCH_ROWS // 2 or self._bytes >= self._full_bytes
 
     def take(self) -> Batch:
         pieces, self.pieces, self.rows, self._bytes = self.pieces, [], 0, 0

@@ -1,12 +1,15 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 
 from asyncexec.errors import PlanError
-from asyncexec.kernels.sorting import parse_order, sort_order
+from asyncexec.kernels.sorting import parse_order, sort_order, sorting_cost
+from asyncexec.kernels.spilled_sorting import SortedRuns
 from asyncexec.nodes.base import Input, Node, Operator, check, check_each
 from asyncexec.nodes.scope import Scope
+from asyncexec.runtime.pile import Cost, Pile, work_of
 from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 
 
@@ -14,8 +17,9 @@ from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 class Sort(Operator):
     """The child's rows by `order_by`, or only the first `limit` of them.
 
-    Holds all its input. With a `limit`, or directly under a Limit, it holds about twice that many
-    rows and one batch.
+    Rows that tie keep their order. Holds all its input, and what does not fit in `memory_limit`
+    goes to the temporary file in sorted runs. With a `limit`, or directly under a Limit, it holds
+    about twice that many rows and one batch.
     """
 
     child: Node
@@ -41,25 +45,48 @@ class Sort(Operator):
         keys = parse_order(self.order_by)
         limit = min((n for n in (self.limit, scope.rows_wanted) if n is not None), default=None)
 
-        def sort(batches: list[Batch]) -> tuple[Batch, Indices]:
-            rows = Batch.concat(batches)
+        memory, space, stats = scope.query.memory, scope.query.space, scope.site.stats
+        held = Pile()
+
+        def sort() -> tuple[Batch, Indices]:
+            rows = held.take()
             return rows, sort_order(rows, keys)[:limit]
 
-        held: list[Batch] = []
-        held_rows = 0
-        async with scope.read(self.child) as batches:
-            async for batch in batches:
-                if not held:
-                    sort([batch.slice(0, 0)])  # refuse a key now, not after reading everything
-                held.append(batch)
-                held_rows += batch.num_rows
-                if limit is not None and held_rows >= max(2 * limit, BATCH_ROWS // 2):
-                    rows, order = await scope.compute(held_rows, sort, held)
-                    held, held_rows = [await scope.compute(limit, rows.take, order)], len(order)
-        if not held:
-            return
-        rows, order = await scope.compute(held_rows, sort, held)
-        held.clear()
-        for start in range(0, len(order) or 1, BATCH_ROWS):
-            piece = order[start : start + BATCH_ROWS]
-            yield await scope.compute(len(piece), rows.take, piece)
+        def keep_first() -> None:
+            held.add(Batch.take(*sort()))
+
+        with memory.workspace(stats) as workspace:
+            runs: SortedRuns | None = None
+            cost: Cost | None = None
+            async with scope.read(self.child) as batches:
+                async for batch in batches:
+                    if cost is None:
+                        # Refuse a key now, not after reading everything.
+                        sort_order(batch.slice(0, 0), keys)
+                        cost = sorting_cost(batch, keys)
+                    held.add(batch)
+                    fits = workspace.try_resize(cost(held.rows, held.nbytes))
+                    many = held.rows >= BATCH_ROWS // 2 or not fits
+                    if limit is not None and held.rows >= 2 * limit and many:
+                        await scope.compute(held.work, keep_first)
+                        fits = workspace.try_resize(cost(held.rows, held.nbytes))
+                    if not fits:
+                        runs = runs or SortedRuns(space, stats, keys, limit, workspace.fair_room)
+                        await space.in_thread(runs.add, sort)
+                        workspace.release()
+            if runs is not None:
+                if held:
+                    await space.in_thread(runs.add, sort)
+                async with aclosing(
+                    space.each_in_thread(runs.merged(workspace.claim_room()))
+                ) as merged:
+                    async for batch in merged:
+                        yield batch
+            elif held:
+                nbytes = held.nbytes
+                rows, order = await scope.compute(held.work, sort)
+                workspace.resize(nbytes + order.nbytes)
+                pieces = rows.take_pieces(order, memory.batch_bytes)
+                work = work_of(min(len(order), BATCH_ROWS), min(nbytes, memory.batch_bytes))
+                while (piece := await scope.compute(work, next, pieces, None)) is not None:
+                    yield piece

@@ -115,10 +115,14 @@ class Workspace(Holding):
         free = max(super().available, self._memory.share - self.nbytes)
         return min(free, _MAX_WORKSPACE_BYTES - self.nbytes)
 
+    @property
+    def fair_room(self) -> int:
+        """An equal part of the limit."""
+        return min(max(2 * self._memory.share, MIN_ROOM_BYTES), _MAX_WORKSPACE_BYTES)
+
     def claim_room(self) -> int:
         """Exchange what is held for a fair part of the budget, in which to finish spilled rows."""
-        fair = min(2 * self._memory.share, self.nbytes + self.available)
-        self.resize(max(fair, MIN_ROOM_BYTES))
+        self.resize(max(min(self.fair_room, self.nbytes + self.available), MIN_ROOM_BYTES))
         return self.nbytes
 
 

@@ -78,9 +78,12 @@ class Space:
             future.add_done_callback(self._forget)
         return outcome
 
-    async def each_in_thread(self, batches: Iterator[Batch]) -> AsyncGenerator[Batch, None]:
-        while (batch := await self.in_thread(next, batches, None)) is not None:
-            yield batch
+    async def each_in_thread(self, steps: Iterator[Batch | None]) -> AsyncGenerator[Batch, None]:
+        """The batches among `steps`. A None lets long work be abandoned between its steps."""
+        ended = object()
+        while (step := await self.in_thread(next, steps, ended)) is not ended:
+            if isinstance(step, Batch):
+                yield step
 
     def write(self, batch: Batch, stats: NodeStats) -> Extent:
         schema = self._schema(batch.columns)

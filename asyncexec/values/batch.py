@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ Indices = npt.NDArray[np.integer[Any]]
 # The most rows that a node puts in a batch of its own making.
 BATCH_ROWS = 65_536
 _FEW_BYTES = 1024
+# So that a piece cut by the average width is not cut again for a few bytes.
+_LEEWAY = 1.25
 
 
 class Vector(NamedTuple):
@@ -90,6 +92,27 @@ class Batch:
             return Batch(self.columns, [a.take(positions) for a in self.arrays], len(indices))
         except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
             raise _too_large() from error
+
+    def pieces(self, max_bytes: int, max_rows: int = BATCH_ROWS) -> Iterator[Batch]:
+        """At least one slice. Only a single row is much larger than `max_bytes`."""
+        nbytes = self.nbytes
+        if self.num_rows <= 1 or (self.num_rows <= max_rows and nbytes <= max_bytes * _LEEWAY):
+            yield self
+            return
+        step = self._rows_within(nbytes, max_bytes, max_rows)
+        for start in range(0, self.num_rows, step):
+            yield from self.slice(start, step).pieces(max_bytes, max_rows)
+
+    def take_pieces(
+        self, indices: Indices, max_bytes: int, max_rows: int = BATCH_ROWS
+    ) -> Iterator[Batch]:
+        """`take`, as at least one batch, of `max_bytes` if the rows are of the average width."""
+        step = self._rows_within(self.nbytes, max_bytes, max_rows)
+        for start in range(0, len(indices) or 1, step):
+            yield self.take(indices[start : start + step])
+
+    def _rows_within(self, nbytes: int, max_bytes: int, max_rows: int) -> int:
+        return max(1, min(max_rows, self.num_rows * max_bytes // max(nbytes, 1)))
 
     def beside(self, other: Batch) -> Batch:
         assert self.num_rows == other.num_rows

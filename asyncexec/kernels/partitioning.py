@@ -1,0 +1,68 @@
+"""Splits spilled rows by their keys, so that each part can be finished in memory."""
+
+from collections.abc import Callable, Generator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from asyncexec.kernels.hashing import hash_rows
+from asyncexec.runtime.pile import Cost, FilePile
+from asyncexec.values import buffers
+from asyncexec.values.batch import Batch, Indices
+
+KeysOf = Callable[[Batch], Sequence[pa.Array]]
+
+# Larger parts would fit, but their hash tables miss the processor's caches.
+_MAX_PART_COST = 64 << 20
+_MAX_CHUNK_COST = 64 << 20
+_MIN_PIECE_BYTES = 16 << 10
+_MIN_PARTS = 4
+_MAX_PARTS = 512
+# Parts are not all of the average size.
+_MARGIN = 1.1
+# Keys are hashed a little at a time, since that takes several times their size.
+_HASHED_BYTES = 256 << 10
+_HASHED_ROWS = 16_384
+
+
+def count_parts(rows: FilePile, cost: Cost, room: int) -> int:
+    """Enough for each to fit, unless that would cut every chunk into crumbs."""
+    most = min(_MAX_PARTS, room // 4 // _MIN_PIECE_BYTES)
+    for count in range(_MIN_PARTS, most):
+        part = _MARGIN / count
+        if cost(int(rows.rows * part), int(rows.nbytes * part)) <= min(room, _MAX_PART_COST):
+            return count
+    return max(most, _MIN_PARTS)
+
+
+def partition(
+    rows: FilePile, keys_of: KeysOf, count: int, seed: int, room: int, *, nulls_apart: bool = False
+) -> Generator[None, None, list[FilePile]]:
+    """Moves `rows` to `count` parts and keeps their order. Yields where the caller may stop.
+
+    With `nulls_apart`, rows that have a NULL key go to one more part, which is the last.
+    """
+    parts = [rows.empty_copy() for _ in range(count + nulls_apart)]
+
+    def choose(batch: Batch) -> Indices:
+        keys = keys_of(batch)
+        chosen = (((hash_rows(keys, seed) >> 32) * count) >> 32).astype(np.uint16)
+        for key in keys if nulls_apart else ():
+            if key.null_count:
+                chosen[~buffers.valid(key)] = count
+        return chosen
+
+    def scatter(chunk: Batch) -> None:
+        chosen = np.concatenate(list(map(choose, chunk.pieces(_HASHED_BYTES, _HASHED_ROWS))))
+        ends = np.cumsum(np.bincount(chosen, minlength=len(parts)))
+        order = np.argsort(chosen, kind="stable")
+        for part, positions in zip(parts, np.split(order, ends[:-1]), strict=True):
+            if len(positions):
+                part.add(chunk.take(positions))
+
+    yield from map(scatter, rows.take_chunks(_scattering_cost, min(room, _MAX_CHUNK_COST)))
+    return parts
+
+
+def _scattering_cost(rows: int, nbytes: int) -> int:
+    return 3 * nbytes + 24 * rows
