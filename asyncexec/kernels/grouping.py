@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncexec.values import buffers
+from asyncexec.values import buffers, pools
 from asyncexec.values.batch import Indices
 
 # Integers this close together are looked up in a table instead of being hashed.
@@ -67,7 +67,7 @@ class Groups(NamedTuple):
 
 class _Dictionary:
     def __init__(self, key: pa.Array) -> None:
-        encoded = pc.dictionary_encode(key, null_encoding="encode")
+        encoded = pc.dictionary_encode(key, null_encoding="encode", memory_pool=pools.CURRENT.get())
         self.values = encoded.dictionary
         self.ids: Indices = encoded.indices.to_numpy().astype(np.intp)
         self._slots: tuple[int, Indices] | None = None
@@ -87,7 +87,7 @@ class _Dictionary:
     def find(self, key: pa.Array) -> Indices:
         """-1 for NULL and for what is not here."""
         if self._slots is None:
-            ids = pc.index_in(key, self.values, skip_nulls=True)
+            ids = pc.index_in(key, self.values, skip_nulls=True, memory_pool=pools.CURRENT.get())
             return np.asarray(ids.fill_null(-1), np.intp)
         least, slots = self._slots
         distances = (buffers.numbers(key.cast(pa.int64()), np.int64) - least).view(np.uint64)

@@ -28,9 +28,11 @@ _HASHED_ROWS = 16_384
 def count_parts(rows: FilePile, cost: Cost, room: int) -> int:
     """Enough for each to fit, unless that would cut every chunk into crumbs."""
     most = min(_MAX_PARTS, room // 4 // _MIN_PIECE_BYTES)
+    # The rows of one part are still on their way up while the next is worked on.
+    part_cost = min(room * 2 // 3, _MAX_PART_COST)
     for count in range(_MIN_PARTS, most):
         part = _MARGIN / count
-        if cost(int(rows.rows * part), int(rows.nbytes * part)) <= min(room, _MAX_PART_COST):
+        if cost(int(rows.rows * part), int(rows.nbytes * part)) <= part_cost:
             return count
     return max(most, _MIN_PARTS)
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from asyncexec.errors import PlanError
 from asyncexec.kernels.keys import needs_stand_in, order_key
 from asyncexec.runtime.pile import Cost
+from asyncexec.values import pools
 from asyncexec.values.batch import Batch, Indices, Vector
 
 # For each row while it is sorted.
@@ -86,7 +87,8 @@ def key_order(arrays: Sequence[pa.Array], keys: Sequence[SortKey]) -> Indices:
         )
         for name, key in zip(names, keys, strict=True)
     ]
-    order = pc.sort_indices(pa.record_batch(arrays, names), sort_keys=directions)
+    rows = pa.record_batch(list(arrays), names)
+    order = pc.sort_indices(rows, sort_keys=directions, memory_pool=pools.CURRENT.get())
     positions: Indices = order.to_numpy().view(np.int64)
     return positions
 

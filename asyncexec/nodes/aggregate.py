@@ -13,6 +13,7 @@ from asyncexec.kernels.keys import equality_key
 from asyncexec.kernels.spilled_grouping import SpilledGrouping, merging_cost
 from asyncexec.nodes.base import Input, Node, Operator, check, check_each
 from asyncexec.nodes.scope import Scope
+from asyncexec.nodes.working import compute, each_on_worker
 from asyncexec.runtime.memory import Workspace
 from asyncexec.runtime.pile import FilePile, Pile
 from asyncexec.values import types
@@ -84,19 +85,19 @@ class Aggregate(Operator):
                     for piece in rows.pieces(step_bytes, step_rows):
                         inputs.add(piece)
                         if 2 * inputs.rows >= step_rows or 2 * inputs.nbytes >= step_bytes:
-                            await states.add(await scope.compute(inputs.work, self._start, inputs))
+                            await states.add(await compute(scope, inputs.work, self._start, inputs))
             if inputs:
-                await states.add(await scope.compute(inputs.work, self._start, inputs))
+                await states.add(await compute(scope, inputs.work, self._start, inputs))
             if states.spilled is not None:
                 await states.spill()
                 steps = self._finish_spilled(
                     states.spilled, workspace.claim_room(), memory.batch_bytes
                 )
-                async with aclosing(scope.query.space.each_in_thread(steps)) as results:
+                async with aclosing(each_on_worker(scope, steps)) as results:
                     async for result in results:
                         yield result
                 return
-            result = await scope.compute(states.held.work, self._finish_held, states.held)
+            result = await compute(scope, states.held.work, self._finish_held, states.held)
             workspace.resize(result.nbytes)
             for piece in result.slice(0, 0 if scope.describe_only else None).pieces(
                 memory.batch_bytes
@@ -200,14 +201,14 @@ class _States:
     async def spill(self) -> None:
         space, stats = self._scope.query.space, self._scope.site.stats
         self.spilled = self.spilled or FilePile.for_room(space, stats, self._workspace.fair_room)
-        await space.in_thread(self.spilled.move_from, self.held)
+        await space.worker.run(self.spilled.move_from, self.held)
         self._workspace.release()
 
     def _reserve(self, more: Batch) -> bool:
         """Take what it would cost to merge them all."""
         held = self.held
         cost = merging_cost(held.rows + more.num_rows, held.nbytes + more.nbytes)
-        return not (held.rows or more.num_rows) or self._workspace.try_resize(cost)
+        return not (held.rows or more.num_rows) or self._workspace.try_reserve(cost)
 
     def _merge_is_due(self) -> bool:
         # Merging only when the states have doubled keeps the total work linear.
@@ -229,4 +230,4 @@ class _States:
 
     async def _merge_held(self) -> None:
         held = self.held
-        held.add(await self._scope.compute(held.work, lambda: self._merge(held.take())))
+        held.add(await compute(self._scope, held.work, lambda: self._merge(held.take())))

@@ -13,6 +13,7 @@ from asyncexec.kernels.spilled_joining import SpilledJoin
 from asyncexec.nodes.arguments import for_expression
 from asyncexec.nodes.base import Node, Operator, check, check_each, column_names
 from asyncexec.nodes.scope import Scope
+from asyncexec.nodes.working import compute, each_on_worker
 from asyncexec.runtime.memory import Workspace
 from asyncexec.runtime.pile import FilePile, Pile
 from asyncexec.sql.expression import parse_expression
@@ -99,13 +100,13 @@ class Join(Operator):
             async for batch in batches:
                 held.add(batch)
                 cost = spec.holding_cost(held.rows, held.nbytes)
-                if not workspace.try_resize(cost):
+                if not workspace.try_reserve(cost):
                     break
             else:
                 return held
             space = scope.query.space
             spilled = FilePile.for_room(space, scope.site.stats, workspace.fair_room)
-            await space.in_thread(spilled.move_from, held)
+            await space.worker.run(spilled.move_from, held)
             workspace.release()
             await _spill(scope, batches, spilled)
         return spilled
@@ -128,30 +129,30 @@ class Join(Operator):
         held: Pile,
     ) -> AsyncGenerator[Batch, None]:
         right_work, spare = held.work, held.nbytes + held.rows * _SPARE_BYTES_PER_ROW
-        right = await scope.compute(right_work, held.take)
+        reserved = spec.holding_cost(held.rows, held.nbytes)
+        right = await compute(scope, right_work, held.take)
         matcher = Matcher(spec, right)
         # Looking keys up costs time in proportion to the right side too, so do it in bulk.
         least_rows = right.num_rows // 4 if spec.keys and right.num_rows > BATCH_ROWS else 0
-        reserved = workspace.nbytes
 
         def enough() -> bool:
             more = max(probing_cost(held.rows, held.nbytes) - spare, 0)
-            return held.rows >= least_rows or not workspace.try_resize(reserved + more)
+            return held.rows >= least_rows or not workspace.try_reserve(reserved + more)
 
         columns: Columns | None = None
         while await _fill(held, left, enough):
             work = max(held.work, right_work, min(held.rows * right.num_rows, BATCH_ROWS))
-            rows = held.take() if len(held) == 1 else await scope.compute(held.work, held.take)
+            rows = held.take() if len(held) == 1 else await compute(scope, held.work, held.take)
             columns = rows.columns
             pieces = matcher.join(rows)
             del rows
-            while (piece := await scope.compute(work, next, pieces, None)) is not None:
+            while (piece := await compute(scope, work, next, pieces, None)) is not None:
                 yield piece
         if spec.keeps(Side.RIGHT):
             if columns is None:
                 raise self._columns_unknown(scope, "left")
             pieces = matcher.held_alone(columns)
-            while (piece := await scope.compute(right_work, next, pieces, None)) is not None:
+            while (piece := await compute(scope, right_work, next, pieces, None)) is not None:
                 yield piece
 
     async def _join_in_file(
@@ -179,7 +180,7 @@ class Join(Operator):
                 return
             join = SpilledJoin(spec, workspace.claim_room())
             steps = join.join(portion.detach(), right.copy() if more else right)
-            async with aclosing(space.each_in_thread(steps)) as batches:
+            async with aclosing(each_on_worker(scope, steps)) as batches:
                 async for batch in batches:
                     yield batch
             workspace.release()
@@ -200,7 +201,7 @@ async def _spill(
     """Whether it stopped at `most_bytes`, so that the source may have more."""
     space, pile = scope.query.space, Pile()
     while await _fill(pile, source, lambda: pile.nbytes >= space.memory.batch_bytes):
-        await space.in_thread(into.move_from, pile)
+        await space.worker.run(into.move_from, pile)
         if into.nbytes >= most_bytes:
             return True
     return False

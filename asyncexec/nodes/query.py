@@ -26,6 +26,7 @@ from asyncexec.runtime.space import Space
 from asyncexec.runtime.spool import Spool
 from asyncexec.runtime.stats import NodeStats, QueryStats
 from asyncexec.runtime.tasks import Signal, Tasks
+from asyncexec.values import pools
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns
 
@@ -176,6 +177,7 @@ class Query:
 
     async def _drive(self) -> None:
         self.leases.enclose()
+        pools.CURRENT.set(pools.SYSTEM if self.memory.scarce else None)
         output = self.output
         async with Reader(Scope(self, self.root, self._args)) as batches:
             async for batch in batches:

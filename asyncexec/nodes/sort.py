@@ -9,6 +9,7 @@ from asyncexec.kernels.sorting import parse_order, sort_order, sorting_cost
 from asyncexec.kernels.spilled_sorting import SortedRuns
 from asyncexec.nodes.base import Input, Node, Operator, check, check_each
 from asyncexec.nodes.scope import Scope
+from asyncexec.nodes.working import compute, each_on_worker
 from asyncexec.runtime.pile import Cost, Pile, work_of
 from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 
@@ -65,28 +66,28 @@ class Sort(Operator):
                         sort_order(batch.slice(0, 0), keys)
                         cost = sorting_cost(batch, keys)
                     held.add(batch)
-                    fits = workspace.try_resize(cost(held.rows, held.nbytes))
+                    fits = workspace.try_reserve(cost(held.rows, held.nbytes))
                     many = held.rows >= BATCH_ROWS // 2 or not fits
                     if limit is not None and held.rows >= 2 * limit and many:
-                        await scope.compute(held.work, keep_first)
-                        fits = workspace.try_resize(cost(held.rows, held.nbytes))
+                        await compute(scope, held.work, keep_first)
+                        fits = workspace.try_reserve(cost(held.rows, held.nbytes))
                     if not fits:
                         runs = runs or SortedRuns(space, stats, keys, limit, workspace.fair_room)
-                        await space.in_thread(runs.add, sort)
+                        await space.worker.run(runs.add, sort)
                         workspace.release()
             if runs is not None:
                 if held:
-                    await space.in_thread(runs.add, sort)
+                    await space.worker.run(runs.add, sort)
                 async with aclosing(
-                    space.each_in_thread(runs.merged(workspace.claim_room()))
+                    each_on_worker(scope, runs.merged(workspace.claim_room()))
                 ) as merged:
                     async for batch in merged:
                         yield batch
             elif held:
                 nbytes = held.nbytes
-                rows, order = await scope.compute(held.work, sort)
+                rows, order = await compute(scope, held.work, sort)
                 workspace.resize(nbytes + order.nbytes)
                 pieces = rows.take_pieces(order, memory.batch_bytes)
                 work = work_of(min(len(order), BATCH_ROWS), min(nbytes, memory.batch_bytes))
-                while (piece := await scope.compute(work, next, pieces, None)) is not None:
+                while (piece := await compute(scope, work, next, pieces, None)) is not None:
                     yield piece

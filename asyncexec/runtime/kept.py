@@ -31,7 +31,7 @@ class KeptRows:
         size = batch.nbytes if batch.num_rows else 0
         entry: Batch | Extent = batch
         if not self.ended and not self._holding.try_grow(size):
-            entry = await self._space.in_thread(self._space.write, batch, self._stats)
+            entry = await self._space.store(batch, self._stats)
         if not self.ended:
             self._entries.append(entry)
             self.rows += batch.num_rows
@@ -60,7 +60,7 @@ class KeptRows:
             entry = self._entries[position]
             position += 1
             if isinstance(entry, Extent):
-                entry = await self._space.in_thread(self._space.read, entry)
+                entry = await self._space.load(entry)
             yield entry
         if self._error is not None:
             raise self._error

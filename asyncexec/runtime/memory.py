@@ -11,9 +11,12 @@ from asyncexec.errors import ResourceError
 from asyncexec.runtime.stats import NodeStats, QueryStats
 
 # With less than this, a node would move its rows through the file a handful at a time.
-MIN_ROOM_BYTES = 512 << 10
+_MIN_ROOM_BYTES = 512 << 10
+# An allocator cannot fit every new array into the gaps that freed ones leave.
+_RESIDENT_PER_ALLOCATED = 1.5
 # Arrow cannot hold 2 GiB of one text column, and a workspace counts its rows at least twice.
 _MAX_WORKSPACE_BYTES = 3 << 30
+_SMALL_LIMIT_BYTES = 256 << 20
 _MIN_BATCH_BYTES = 64 << 10
 _MAX_BATCH_BYTES = 8 << 20
 
@@ -23,11 +26,16 @@ class Memory:
 
     def __init__(self, limit: int, stats: QueryStats, scans: int) -> None:
         self.limit = limit
-        # Each scan has up to four batches on their way, which get a quarter of the limit in all.
-        self.scan_batch_bytes = max(limit // (16 * scans or 1), _MIN_BATCH_BYTES)
+        # Each scan has up to four batches on their way, which get an eighth of the limit in all.
+        self.scan_batch_bytes = max(limit // (32 * scans or 1), _MIN_BATCH_BYTES)
         self.used = 0
         self.stats = stats
         self.workspaces: set[Workspace] = set()
+
+    @property
+    def scarce(self) -> bool:
+        """Whether what allocators keep for speed would be felt beside the limit."""
+        return self.limit <= _SMALL_LIMIT_BYTES or self.stats.spilled_bytes > 0
 
     @property
     def batch_bytes(self) -> int:
@@ -76,9 +84,6 @@ class Holding:
         self.grow(nbytes)
         return True
 
-    def try_resize(self, nbytes: int) -> bool:
-        return self.try_grow(nbytes - self.nbytes)
-
     def grow(self, nbytes: int) -> None:
         """Count bytes that are held whether or not there is room."""
         memory, node = self._memory, self._stats
@@ -115,15 +120,24 @@ class Workspace(Holding):
         free = max(super().available, self._memory.share - self.nbytes)
         return min(free, _MAX_WORKSPACE_BYTES - self.nbytes)
 
+    def try_reserve(self, cost: int) -> bool:
+        """Hold enough for work that allocates `cost` bytes, in place of what is held."""
+        return self.try_grow(int(cost * _RESIDENT_PER_ALLOCATED) - self.nbytes)
+
     @property
     def fair_room(self) -> int:
-        """An equal part of the limit."""
-        return min(max(2 * self._memory.share, MIN_ROOM_BYTES), _MAX_WORKSPACE_BYTES)
+        """What work may allocate in an equal part of the limit."""
+        return _room_in(min(2 * self._memory.share, _MAX_WORKSPACE_BYTES))
 
     def claim_room(self) -> int:
-        """Exchange what is held for a fair part of the budget, in which to finish spilled rows."""
-        self.resize(max(min(self.fair_room, self.nbytes + self.available), MIN_ROOM_BYTES))
-        return self.nbytes
+        """Exchange what is held for as much as can be had of the fair room."""
+        room = min(self.fair_room, _room_in(self.nbytes + self.available))
+        self.resize(int(room * _RESIDENT_PER_ALLOCATED))
+        return room
+
+
+def _room_in(nbytes: int) -> int:
+    return max(int(nbytes / _RESIDENT_PER_ALLOCATED), _MIN_ROOM_BYTES)
 
 
 def result_too_large(limit: int) -> ResourceError:

@@ -9,25 +9,25 @@ import os
 import tempfile
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import IO, Any, TypeVar
+from collections.abc import Callable
+from typing import IO
 
 import pyarrow as pa
 
 from asyncexec.errors import ClosedError, ResourceError
 from asyncexec.runtime.memory import Memory
 from asyncexec.runtime.stats import NodeStats
+from asyncexec.runtime.worker import Worker
+from asyncexec.values import pools
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns, Kind
 
-T = TypeVar("T")
 Span = tuple[int, int]  # an offset in the file, and a size
 
 # The file may grow to the greater of these.
 MAX_FILE_BYTES = 32 << 30
 _MAX_FILE_LIMITS = 32
 _PAGE_BYTES = 4096
-_POOL = pa.system_memory_pool()
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -55,7 +55,7 @@ class Extent:
 
 
 class Space:
-    """`write` and `read` block, so they belong in a function that is given to `in_thread`."""
+    """`write` and `read` block, so they belong in a function that `worker` runs."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -66,24 +66,16 @@ class Space:
         self._freed: deque[Span] = deque()  # apart, since a finalizer must not take the lock
         self._schemas: dict[Columns, pa.Schema] = {}
         self._lock = threading.Lock()
-        self._in_threads: set[asyncio.Future[Any]] = set()
+        self.worker = Worker("worker", trims=True)
+        # Another, so that a spool that frees a connection never waits behind a long kernel.
+        self._mover = Worker("spool")
         self._closed = False
 
-    def in_thread(self, function: Callable[..., T], *args: object) -> asyncio.Future[T]:
-        """Cancelling the future leaves the thread to finish, and `close` waits for it."""
-        running = asyncio.get_running_loop().run_in_executor(None, function, *args)
-        self._in_threads.add(running)
-        outcome = asyncio.shield(running)
-        for future in (running, outcome):
-            future.add_done_callback(self._forget)
-        return outcome
+    def store(self, batch: Batch, stats: NodeStats) -> asyncio.Future[Extent]:
+        return self._mover.run(self.write, batch, stats)
 
-    async def each_in_thread(self, steps: Iterator[Batch | None]) -> AsyncGenerator[Batch, None]:
-        """The batches among `steps`. A None lets long work be abandoned between its steps."""
-        ended = object()
-        while (step := await self.in_thread(next, steps, ended)) is not ended:
-            if isinstance(step, Batch):
-                yield step
+    def load(self, extent: Extent) -> asyncio.Future[Batch]:
+        return self._mover.run(self.read, extent)
 
     def write(self, batch: Batch, stats: NodeStats) -> Extent:
         schema = self._schema(batch.columns)
@@ -102,7 +94,7 @@ class Space:
         return extent
 
     def read(self, extent: Extent) -> Batch:
-        data = pa.allocate_buffer(extent.nbytes, _POOL)
+        data = pa.allocate_buffer(extent.nbytes, pools.SYSTEM)
         try:
             _transfer(os.preadv, self._descriptor(), data, extent.spans)
         except OSError as error:
@@ -116,8 +108,8 @@ class Space:
     async def close(self) -> None:
         self._closed = True
         # A thread must not write to a descriptor that has been closed and given to another.
-        if self._in_threads:
-            await asyncio.wait(self._in_threads)
+        await self.worker.close()
+        await self._mover.close()
         if self._file is not None:
             await asyncio.to_thread(self._file.close)  # which frees every block of it
 
@@ -163,11 +155,6 @@ class Space:
         self.file_bytes += nbytes
         return self.file_bytes - nbytes, nbytes
 
-    def _forget(self, future: asyncio.Future[Any]) -> None:
-        self._in_threads.discard(future)
-        if not future.cancelled():
-            future.exception()  # an outcome that nobody came to need is not a lost error
-
 
 def _may_have_dictionaries(columns: Columns) -> bool:
     return any(column.type.kind is Kind.ARROW for column in columns)
@@ -175,8 +162,8 @@ def _may_have_dictionaries(columns: Columns) -> bool:
 
 def _serialize(rows: pa.RecordBatch, columns: Columns) -> pa.Buffer:
     if not _may_have_dictionaries(columns):
-        return rows.serialize(_POOL)
-    sink = pa.BufferOutputStream(_POOL)
+        return rows.serialize(pools.SYSTEM)
+    sink = pa.BufferOutputStream(pools.SYSTEM)
     with pa.ipc.new_stream(sink, rows.schema) as stream:
         stream.write_batch(rows)
     return sink.getvalue()

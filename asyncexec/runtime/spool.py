@@ -63,7 +63,7 @@ class Spool:
         if not size or self._try_to_hold(size):
             self._entries.append((batch, size))
         else:
-            writing = self._space.in_thread(self._space.write, batch, self._stats)
+            writing = self._space.store(batch, self._stats)
             self._unwritten += 1
             writing.add_done_callback(self._written)
             self._entries.append((writing, 0))
@@ -94,7 +94,7 @@ class Spool:
                 if not isinstance(entry, Batch):
                     # It stays queued until it has been read, so a cancelled reader loses nothing.
                     extent = await asyncio.shield(entry)
-                    entry = await self._space.in_thread(self._space.read, extent)
+                    entry = await self._space.load(extent)
                     if not self._entries or self._entries[0] is not head:
                         continue
                 self._entries.popleft()

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from asyncexec.errors import PlanError, ResourceError, suggest
+from asyncexec.values import pools
 from asyncexec.values.types import Column, Columns, PgType, unify
 
 Indices = npt.NDArray[np.integer[Any]]
@@ -28,7 +30,7 @@ class Vector(NamedTuple):
     array: pa.Array
 
     def take(self, indices: Indices | pa.Array) -> Vector:
-        return Vector(self.type, self.array.take(indices))
+        return Vector(self.type, _take(self.array, indices))
 
 
 class Batch:
@@ -43,7 +45,8 @@ class Batch:
 
     @classmethod
     def nulls(cls, columns: Columns, num_rows: int = 0) -> Batch:
-        return cls(columns, [pa.nulls(num_rows, c.type.storage) for c in columns], num_rows)
+        pool = pools.CURRENT.get()
+        return cls(columns, [pa.nulls(num_rows, c.type.storage, pool) for c in columns], num_rows)
 
     @classmethod
     def of(cls, names: Sequence[str], vectors: Sequence[Vector], num_rows: int) -> Batch:
@@ -58,7 +61,8 @@ class Batch:
         for batch in batches:
             columns = unify_columns(columns, batch.columns, "batches of one node")
         try:
-            arrays = [pa.concat_arrays(p) for p in zip(*(b.arrays for b in batches), strict=True)]
+            parts = zip(*(batch.arrays for batch in batches), strict=True)
+            arrays = [pa.concat_arrays(part, pools.CURRENT.get()) for part in parts]
         except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
             raise _too_large() from error
         return cls(columns, arrays, sum(batch.num_rows for batch in batches))
@@ -89,7 +93,7 @@ class Batch:
     def take(self, indices: Indices) -> Batch:
         positions = pa.array(indices)
         try:
-            return Batch(self.columns, [a.take(positions) for a in self.arrays], len(indices))
+            return Batch(self.columns, [_take(a, positions) for a in self.arrays], len(indices))
         except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
             raise _too_large() from error
 
@@ -160,6 +164,10 @@ def count_mismatch(sources: str, first: Sequence[str], second: Sequence[str]) ->
         f"{len(first)} ({', '.join(first)}) and {len(second)} ({', '.join(second)})",
         sqlstate="42601",
     )
+
+
+def _take(array: pa.Array, indices: Indices | pa.Array) -> pa.Array:
+    return pc.take(array, indices, memory_pool=pools.CURRENT.get())
 
 
 def _own_bytes(array: pa.Array) -> int:

@@ -1,0 +1,28 @@
+"""How a node that holds rows runs its kernels."""
+
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import TypeVar
+
+from asyncexec.nodes.scope import Scope
+from asyncexec.values.batch import Batch
+
+T = TypeVar("T")
+
+_FEW_ROWS = 4096
+
+
+async def compute(scope: Scope, rows: int, function: Callable[..., T], *args: object) -> T:
+    """As `Scope.compute`, but where memory is scarce, on the query's one worker."""
+    if rows >= _FEW_ROWS and scope.query.memory.scarce:
+        return await scope.query.space.worker.run(function, *args)
+    return await scope.compute(rows, function, *args)
+
+
+async def each_on_worker(
+    scope: Scope, steps: Iterator[Batch | None]
+) -> AsyncGenerator[Batch, None]:
+    """The batches among `steps`. A None lets long work be abandoned between its steps."""
+    ended = object()
+    while (step := await scope.query.space.worker.run(next, steps, ended)) is not ended:
+        if isinstance(step, Batch):
+            yield step
