@@ -1,8 +1,9 @@
 """A plan as text, with what a run of it measured."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
-from asyncexec.nodes.base import Operator
+from asyncexec.nodes.base import Operator, estimated_rows
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.sites import Site
 from asyncexec.runtime.stats import NodeStats, QueryStats, ScanStats
@@ -31,14 +32,21 @@ def _lines(site: Site, first_indent: str, indent: str, analyzed: bool) -> Iterat
     node = site.node
     details = node.details() if isinstance(node, Operator) else ""
     title = printable(f"{site.stats.name} {details}".strip())
-    yield first_indent + title + (f"  ({_node_figures(site.stats)})" if analyzed else "")
+    estimate = estimated_rows(node)
+    figures = [] if estimate is None else [f"estimated rows={estimate:.0f}"]
+    figures += [_node_figures(site.stats)] if analyzed else []
+    figures += ["changed course"] * site.stats.changed_course
+    yield first_indent + title + (f"  ({', '.join(figures)})" if figures else "")
     if isinstance(node, ForeignScan):
         yield f"{indent}  SQL: {printable(node.sql.strip())}"
         if site.stats.scan is not None:
             yield f"{indent}  {_scan_figures(site.stats.scan)}"
-    for child in site.children:
+    parts = node.child_titles() if isinstance(node, Operator) else ()
+    for child, part in zip_longest(site.children, parts):
         branch, trunk = ("└─ ", "   ") if child is site.children[-1] else ("├─ ", "│  ")
-        yield from _lines(child, indent + branch, indent + trunk, analyzed)
+        yield from _lines(
+            child, indent + branch + (f"{part}: " if part else ""), indent + trunk, analyzed
+        )
 
 
 def _node_figures(stats: NodeStats) -> str:

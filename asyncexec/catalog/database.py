@@ -54,7 +54,7 @@ SELECT pg_catalog.json_build_array(
                   THEN pg_catalog.quote_ident(n.nspname) ELSE '' END, true) IS NOT NULL
         THEN pg_catalog.pg_get_viewdef(c.oid) END
     END,
-    r.xmin::text)
+    r.xmin::text, c.relhassubclass AND c.relkind = 'r')
 FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid
@@ -104,6 +104,7 @@ class Relation:
     estimated_rows: float
     view_query: str | None
     view_version: str | None
+    has_children: bool  # by inheritance, so its primary key does not cover all its rows
 
 
 class Function(NamedTuple):
@@ -166,9 +167,9 @@ class Database:
             )
             for row in answers(collations)
         }
-        for schema, name, rows, columns, query, version in found:
+        for schema, name, rows, columns, query, version, inherited in found:
             attributes = {row[0]: _attribute(row[1:], types, by_oid) for row in columns or ()}
-            relation = Relation(schema, name, attributes, max(rows, 0), query, version)
+            relation = Relation(schema, name, attributes, max(rows, 0), query, version, inherited)
             self.relations[name].setdefault(schema, relation)
             if schema not in SYSTEM_SCHEMAS:
                 self._asked.add(name)

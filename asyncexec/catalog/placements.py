@@ -81,7 +81,9 @@ class Locator:
         present = buffers.valid(keys.array)
         if keys.type.kind in INTEGERS and self._method in ("modulo", "hash"):
             numbers, count = buffers.numbers(keys.array.cast("int64"), np.int64), len(self._order)
-            owners = numbers % count if self._method == "modulo" else hash_remainders(numbers, count)
+            owners = (
+                numbers % count if self._method == "modulo" else hash_remainders(numbers, count)
+            )
             for place, shard in enumerate(self._order):
                 places.get(shard, []).append(place)
         else:

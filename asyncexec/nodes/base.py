@@ -100,7 +100,7 @@ def estimated_rows(node: Node) -> float | None:
     return node._estimated_rows if isinstance(node, Operator) else None
 
 
-def note_estimate(node: Node, rows: float) -> None:
+def note_estimate(node: Node, rows: float | None) -> None:
     """For the planner, while the node is still its own."""
     if isinstance(node, Operator):
         node._set(_estimated_rows=rows)

@@ -32,6 +32,7 @@ class Choose(Operator):
     max_bytes: int
     if_few: Node
     otherwise: Node
+    expects_few: bool = True
     head_start: bool = False
 
     def inputs(self) -> Sequence[Input]:
@@ -66,8 +67,7 @@ class Choose(Operator):
                 early = scope.below(self.otherwise, offered).prefetch() if self.head_start else None
                 tasks += [early.task] if early else []
                 few = await watch.verdict()
-                if few == self.head_start:
-                    scope.site.stats.note = "changed course"
+                scope.site.stats.changed_course |= few != self.expects_few
                 if early and few:
                     await scope.stop([early.task])
                 watch.open()

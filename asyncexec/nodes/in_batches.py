@@ -13,7 +13,7 @@ from asyncexec.kernels.grouping import KeyIndex
 from asyncexec.nodes.base import Input, Node, Operator, column_names
 from asyncexec.nodes.scope import Prefetched, Reader, Scope
 from asyncexec.values import types
-from asyncexec.values.batch import Batch, Vector
+from asyncexec.values.batch import Batch, Indices, Vector
 
 IN_FLIGHT = 4
 _MAX_BATCH_BYTES = 16 << 20
@@ -100,7 +100,8 @@ class InBatches(Operator):
             await scope.stop([starter, *running])
 
     def _numbered(self, rows: Batch) -> Batch:
-        positions = numbers = np.arange(rows.num_rows)
+        positions = np.arange(rows.num_rows)
+        numbers: Indices = positions
         keys = [rows.named(name).array for name in self.numbered_by or ()]
         if keys and not any(pa.types.is_nested(key.type) for key in keys):
             # As stored, so that 1.0 and 1.00, or 0 and -0, are not taken for each other.

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from asyncexec.kernels.sorting import parse_order
 from asyncexec.nodes.base import Input
-from asyncexec.nodes.send import with_inputs
 from asyncexec.nodes.merge_append import MergeAppend, Run
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Reader, Scope
+from asyncexec.nodes.send import with_inputs
 from asyncexec.values import types
 from asyncexec.values.batch import Batch, Indices, Vector
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asyncexec.catalog.catalog import Table
 from asyncexec.sql.deparse import Template
-from asyncexec.sql.tree import Tree, is_node, unwrap, walk
+from asyncexec.sql.tree import Tree, is_node, transform, unwrap, walk
 
 SHARD = "_shard"
 WHOLE_ROW = "(row)"
@@ -75,8 +75,11 @@ class Binding(NamedTuple):
     rivals: tuple[Source, ...] = ()  # other sources that it may come from
 
     @property
-    def identity(self) -> tuple[Source, str] | None:
+    def identity(self) -> Term | None:
         return None if self.rivals else (self.source, self.name)
+
+
+Term = tuple[Source, str]  # a column of an item of FROM
 
 
 class Param(NamedTuple):
@@ -106,7 +109,7 @@ def binding_of(node: Tree) -> Binding | None:
     return binding
 
 
-def identity_of(node: Tree) -> tuple[Source, str] | None:
+def identity_of(node: Tree) -> Term | None:
     binding = binding_of(node)
     return binding and binding.identity
 
@@ -117,6 +120,45 @@ def hole_value(node: Tree) -> Any:
 
 def bindings(root: object) -> Iterator[Binding]:
     return (fields["_binding"] for _, fields in walk(root) if "_binding" in fields)
+
+
+def terms_in(root: object) -> list[Term]:
+    return list(dict.fromkeys((binding.source, binding.name) for binding in bindings(root)))
+
+
+def substitute(root: Any, values: Mapping[Term, Tree]) -> Any:
+    def replace(_: str, fields: Tree) -> Tree | None:
+        binding = fields.get("_binding")
+        return values.get((binding.source, binding.name)) if binding else None
+
+    return transform(root, replace)
+
+
+def source_of(fields: Tree) -> Source | None:
+    """The source that an item of FROM defines."""
+    held = fields.get("_value")
+    return held if isinstance(held, TableSource) else fields.get("_source")
+
+
+def sources_in(items: object) -> set[Source]:
+    """Those that these items of FROM define, without their subqueries' own."""
+    found = (source_of(fields) for _, fields in walk(items, lambda kind, _: kind != "SelectStmt"))
+    return set(filter(None, found))
+
+
+def own_sources(query: Tree) -> set[Source]:
+    """Rewriting moves sources between queries, so their `block` does not tell."""
+    return sources_in(query.get("fromClause"))
+
+
+def outer_terms(root: object) -> list[Term]:
+    """The columns that it uses and does not define."""
+    inside = {source_of(fields) or fields.get("_block") for _, fields in walk(root)}
+    return [t for t in terms_in(root) if t[0] not in inside and t[0].block not in inside]
+
+
+def has_note(root: object, *notes: str) -> bool:
+    return any(note in fields for _, fields in walk(root) for note in notes)
 
 
 def tables_in(root: object, seen: set[Cte] | None = None) -> Iterator[TableSource]:
@@ -133,14 +175,16 @@ def tables_in(root: object, seen: set[Cte] | None = None) -> Iterator[TableSourc
 def is_closed(query: Tree) -> bool:
     """Whether it can be run by itself."""
     inside: set[object] = {query["_block"]}
-    wanted: set[object] = set()
+    sources: set[Source] = set()
+    ctes: set[Cte] = set()
     for kind, fields in walk(query):
         if binding := fields.get("_binding"):
-            wanted.update(source.block for source in (binding.source, *binding.rivals))
+            sources.update((binding.source, *binding.rivals))
         elif kind == "RangeVar":
-            wanted.add(fields["_cte"])
+            ctes.add(fields["_cte"])
         inside.add(fields.get("_cte") if kind == "CommonTableExpr" else fields.get("_block"))
-    return wanted <= inside
+        inside.add(source_of(fields))
+    return ctes <= inside and all(s in inside or s.block in inside for s in sources)
 
 
 def signature(value: Any) -> Any:
@@ -153,7 +197,9 @@ def signature(value: Any) -> Any:
         kind, fields = unwrap(value)
         if kind == "Hole":
             held = fields["_value"]
-            return held.table.name if isinstance(held, TableSource) else held
+            if isinstance(held, TableSource):
+                return held.alias, held.only, held.sample and held, *held.table.holders
+            return held
         if kind == "Literals":
             return signature(fields["_items"])
         if identity := identity_of(value):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 
 from asyncexec.catalog.catalog import Catalog
 from asyncexec.catalog.shards import EVALUATOR, Shard
@@ -14,18 +17,21 @@ from asyncexec.nodes.limit import Limit
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.query import Environment, Query
 from asyncexec.planner import drift
-from asyncexec.planner.bound import Bound, tables_in
+from asyncexec.planner.bound import Bound, source_of, tables_in
 from asyncexec.planner.places import Places
+from asyncexec.planner.sharing import Sharing
 from asyncexec.planner.writer import Writer
-from asyncexec.postgres.errand import Description, errand
+from asyncexec.postgres.errand import Description, Errand, errand
 from asyncexec.postgres.settings import Settings
 from asyncexec.sql.deparse import Template, deparse
-from asyncexec.sql.tree import Tree
+from asyncexec.sql.tree import Tree, walk
 from asyncexec.values import types
 from asyncexec.values.types import Column, Columns, Kind, PgType
 
 # Only a plan made for the arrays at hand knows how many rows they hold.
-_EVALUATION_SETTINGS = (("plan_cache_mode", "force_custom_plan"), ("jit", "off"))
+_SETTINGS_FOR_ARRAYS = (("plan_cache_mode", "force_custom_plan"), ("jit", "off"))
+# A step with a second course plans what is below it twice, so their number is limited.
+_MAX_SPARE_PLANS = 24
 
 
 class Context:
@@ -38,6 +44,7 @@ class Context:
         bound: Bound,
         disabled_rules: Collection[str],
         descriptions: dict[str, Description],
+        args: Sequence[object],
     ) -> None:
         self.catalog = catalog
         self.options = catalog.options
@@ -47,6 +54,9 @@ class Context:
         self.tenant_schemas = {shard.schema for shard in catalog.all_shards.values()}
         self.parameters: Sequence[PgType] = ()
         self.columns: Columns = ()
+        self.args: Sequence[object] | None = args  # of the first call, to estimate by
+        self.sharing = Sharing()
+        self.spare_plans_left = _MAX_SPARE_PLANS
         self.home = self._choose_home()
         chosen = self.options.evaluator
         self.evaluator_name = (
@@ -62,6 +72,8 @@ class Context:
         """Has a server find the statement's errors, its parameters and its columns."""
         sql = Writer(self, "check").write(deparse(self.bound.query), self.home)
         self.parameters, self.columns = await self._ask(sql, self.home, 0)
+        if len(self.args or ()) != len(self.parameters):
+            self.args = None
 
     async def describe(
         self, query: Tree, template: Template | None = None, on: str | None = None
@@ -82,6 +94,8 @@ class Context:
     ) -> PlannedScan:
         if settings is None:
             settings = shard.settings if self.bound.needs_search_path else shard.database_settings
+        if writer.inputs:
+            settings = (*settings, *_SETTINGS_FOR_ARRAYS)
         known = Description(tuple(writer.arguments.values()), numbered(columns))
         return PlannedScan(
             shard.name,
@@ -96,17 +110,49 @@ class Context:
         self, sql: str, writer: Writer, columns: Columns, reason: str
     ) -> PlannedScan:
         shard = self.evaluator(reason)
-        scan = self.scan(sql, writer, shard, columns, (*shard.settings, *_EVALUATION_SETTINGS))
+        scan = self.scan(sql, writer, shard, columns, shard.settings)
         return replace(scan, essential=True)
 
+    @property
+    def may_send_rows(self) -> bool:
+        return self.options.evaluator is not False
+
     def evaluator(self, reason: str) -> Shard:
-        if self.options.evaluator is False:
+        self.require_sending(reason)
+        return self._evaluators[self.evaluator_name]
+
+    def require_sending(self, reason: str) -> None:
+        if not self.may_send_rows:
             raise UnsupportedError(
                 f"this query needs a server to finish it, because {reason}; "
                 "evaluator=False forbids that",
                 hint="Name an evaluator, or narrow the query to one shard.",
             )
-        return self._evaluators[self.evaluator_name]
+
+    def needs_shards(self, root: object) -> bool:
+        """Whether it reads anything that the evaluator does not hold whole."""
+        tables = (source.table for source in tables_in(root))
+        return any(
+            self.evaluator_name not in t.relations or not (t.replicated or len(t.holders) == 1)
+            for t in tables
+        )
+
+    def errand(
+        self, shard: Shard, *settings: tuple[str, str]
+    ) -> AbstractAsyncContextManager[Errand]:
+        tasks = self.catalog.shards.tasks
+        return errand(shard.pool, shard.name, (*shard.settings, *settings), tasks)
+
+    def new_alias(self, base: str) -> str:
+        """One that no item of FROM has, anywhere in the statement."""
+        alias = next(a for n in count(1) if (a := f"{base[:12]}_{n}") not in self.aliases)
+        self.aliases[alias] = 1
+        return alias
+
+    @cached_property
+    def aliases(self) -> Counter[str]:
+        sources = (source_of(fields) for _, fields in walk(self.bound.query))
+        return Counter(source.alias for source in sources if source)
 
     async def try_out(self, node: Node) -> Columns:
         """A node's columns, from a run in which no scan gives a row."""
@@ -151,9 +197,7 @@ class Context:
     async def _ask(self, sql: str, shard: Shard, width: int) -> Description:
         key = f"{width} {shard.name}\0{sql}"
         if key not in self._descriptions:
-            async with errand(
-                shard.pool, shard.name, shard.settings, self.catalog.shards.tasks
-            ) as asking:
+            async with self.errand(shard) as asking:
                 self._descriptions[key] = await asking.describe(sql, width)
         return self._descriptions[key]
 

@@ -1,16 +1,30 @@
 """Parts of a query that have become nodes, and how the rest of the query refers to them."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple
 
-from asyncexec.planner.bound import Binding, Block, Cte, Source, outputs
+from asyncexec.planner.bound import Binding, Block, Cte, Source, Term, outer_terms, outputs
 from asyncexec.planner.namespace import bound_column
 from asyncexec.planner.places import Place
 from asyncexec.planner.writer import Piece
 from asyncexec.sql.deparse import hole
-from asyncexec.sql.tree import Tree, integer, select, target, walk, without
+from asyncexec.sql.parse import expression
+from asyncexec.sql.tree import (
+    Tree,
+    conjunction,
+    integer,
+    select,
+    string_nodes,
+    target,
+    transform,
+    walk,
+    without,
+)
 
 ALIAS = "_rows"
+
+# Plans a query that can run by itself.
+Plan = Callable[[Tree], Coroutine[Any, Any, Piece]]
 
 
 class Candidate(NamedTuple):
@@ -34,6 +48,52 @@ def input_column(position: int, block: Block) -> Tree:
     return bound_column(Binding(Source(ALIAS, block), name), ALIAS, name)
 
 
+def column_of(term: Term) -> Tree:
+    source, name = term
+    return bound_column(Binding(source, name), source.alias, name)
+
+
+def piece_item(piece: Piece, alias: str, *, sent: bool = False) -> tuple[Tree, list[Tree]]:
+    """An item of FROM, and its columns. One that is `sent` goes wherever its statement runs."""
+    source = Source(alias, Block(0), [column.name for column in piece.columns])
+    fields = hole(piece, alias)["Hole"] | {"_source": source} | ({"_sent": True} if sent else {})
+    return {"Hole": fields}, [column_of((source, name)) for name in source.names]
+
+
+def subquery_item(query: Tree, source: Source) -> Tree:
+    alias = {"aliasname": source.alias} | (
+        {"colnames": string_nodes(source.names)} if source.names else {}
+    )
+    fields = {"subquery": {"SelectStmt": query}, "alias": alias, "_source": source}
+    return {"RangeSubselect": fields | ({"lateral": True} if outer_terms(query) else {})}
+
+
+def new_query(
+    values: Sequence[Tree],
+    items: Sequence[Tree],
+    conditions: Sequence[Tree] = (),
+    **clauses: object,
+) -> Tree:
+    rows = {"fromClause": [*items], "whereClause": conjunction([*conditions]), "_block": Block(0)}
+    return shard_query(rows, values, **clauses)
+
+
+def exists(query: Tree, **notes: object) -> Tree:
+    return {
+        "SubLink": {"subLinkType": "EXISTS_SUBLINK", "subselect": {"SelectStmt": query}} | notes
+    }
+
+
+def at_most(query: Tree, rows: int) -> Tree:
+    """For a use to which further rows make no difference."""
+    limit = {"limitCount": integer(rows), "limitOption": "LIMIT_OPTION_COUNT"}
+    return query if "limitCount" in query else query | limit
+
+
+def pieces_in(root: object) -> list[Piece]:
+    return [f["_value"] for _, f in walk(root) if isinstance(f.get("_value"), Piece)]
+
+
 def reading(piece: Piece, finish: Tree) -> Tree:
     return finish | {"fromClause": [hole(piece, ALIAS)]}
 
@@ -42,6 +102,12 @@ def as_query(piece: Piece, names: Sequence[str]) -> Tree:
     block = Block(0, names=list(names))
     targets = [target(input_column(i, block), name) for i, name in enumerate(names)]
     return reading(piece, select(targetList=targets, _block=block, _piece=piece))
+
+
+def piece_query(piece: Piece, names: Sequence[str], alias: str, *, sent: bool = False) -> Tree:
+    item, columns = piece_item(piece, alias, sent=sent)
+    targets = [target(value, name) for value, name in zip(columns, names, strict=True)]
+    return select(targetList=targets, fromClause=[item], _block=Block(0, names=list(names)))
 
 
 def renamed_targets(query: Tree, rewrite: Callable[[Tree], Tree]) -> list[Tree]:
@@ -57,8 +123,26 @@ def shard_query(query: Tree, values: Sequence[Tree], **clauses: object) -> Tree:
     """`values`, from the FROM and WHERE of `query`."""
     block = Block(query["_block"].depth, names=[f"c{i}" for i in range(len(values))])
     kept = {name: query.get(name) for name in ("withClause", "fromClause", "whereClause")}
+    if clauses.pop("aggregated", False):
+        block.aggregated = True
+        values = [_aggregating_in(block, value) for value in values]
     targets = [target(value) for value in values]
     return without_unused_ctes(select(**kept, **clauses, targetList=targets, _block=block))
+
+
+def aggregate(sql: str, *operands: Tree) -> Tree:
+    """A call for a query that is yet to be made `aggregated`."""
+    return {"FuncCall": expression(sql, *operands)["FuncCall"] | {"_aggregate_of": None}}
+
+
+def _aggregating_in(block: Block, value: Tree) -> Tree:
+    def claim(kind: str, fields: Tree) -> Tree | None:
+        if "_aggregate_of" in fields:
+            return {kind: fields | {"_aggregate_of": block}}
+        return {kind: fields} if kind == "SelectStmt" else None
+
+    claimed: Tree = transform(value, claim)
+    return claimed
 
 
 def without_unused_ctes(query: Tree) -> Tree:

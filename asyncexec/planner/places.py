@@ -15,7 +15,8 @@ from asyncexec.planner.bound import (
     resolved,
     tables_in,
 )
-from asyncexec.sql.tree import Tree, conjuncts, strings, unwrap, walk, without
+from asyncexec.planner.conditions import compared_pairs, equalities, join_conditions
+from asyncexec.sql.tree import Tree, conjuncts, unwrap, walk, without
 
 _INPUT_CLAUSES = ("fromClause", "whereClause")
 ENDING_CLAUSES = ("sortClause", "limitCount", "limitOffset")
@@ -42,11 +43,13 @@ class Places:
     """Each method gives None for what can run in no one place."""
 
     def __init__(self, shards: Iterable[str]) -> None:
-        self._anywhere = Place(tuple(shards))
+        self.anywhere = Place(tuple(shards))
         self._ctes: dict[Cte, Place | None] = {}
 
     def of_query(self, query: Tree) -> Place | None:
         place = self.of_body(query)
+        if "_partial" in query:
+            return place
         if place is None or (place.spread and query.keys() & ENDING_CLAUSES):
             return None
         return place._replace(repeatable=False) if query.keys() & ENDING_CLAUSES[1:] else place
@@ -63,6 +66,8 @@ class Places:
         if not place.spread:
             arbitrary = block.windowed or "distinctClause" in query
             return place._replace(repeatable=False) if arbitrary else place
+        if "_partial" in query:  # it is meant to run on each shard's rows by themselves
+            return place._replace(keys=frozenset())
         if not all(self.keeps_together(place, group) for group in _groupings(query)):
             return None
         columns = list(map(identity_of, outputs(query))) if block.names is not None else []
@@ -77,35 +82,43 @@ class Places:
 
     def of_rows(self, query: Tree) -> Place | None:
         """Of its FROM and WHERE."""
-        conditions = conjuncts(query.get("whereClause"))
-        place: Place | None = self._anywhere
-        for item in query.get("fromClause", ()):
-            place = _join(place, self.of_item(item, conditions), "JOIN_INNER", conditions)
-        return self.with_subqueries(place, [query.get(clause) for clause in _INPUT_CLAUSES])
+        return self.of_join(query.get("fromClause", ()), conjuncts(query.get("whereClause")))
+
+    def of_join(self, items: Sequence[Tree], conditions: Sequence[Tree]) -> Place | None:
+        place = self.with_subqueries(self._of_inner_join(items, conditions), items)
+        for condition in conditions:
+            if place is not None and not self._is_a_semi_join_by_key(place, condition):
+                place = self.with_subqueries(place, condition)
+        return place
 
     def of_item(self, item: Tree, filters: Sequence[Tree] = ()) -> Place | None:
         kind, fields = unwrap(item)
         match kind:
+            case "Hole" if isinstance(fields["_value"], TableSource):
+                return _of_table(fields["_value"])
             case "Hole":
-                return (
-                    _of_table(fields["_value"])
-                    if isinstance(fields["_value"], TableSource)
-                    else None
-                )
+                return self.anywhere if "_sent" in fields else None
+            case "JoinExpr" if fields["jointype"] == "JOIN_INNER":
+                return self._of_inner_join([item], filters)
             case "JoinExpr":
-                inner = fields["jointype"] == "JOIN_INNER"
-                conditions = [*fields["_conditions"], *(filters if inner else ())]
-                left, right = (
-                    self.of_item(fields[s], filters if inner else ()) for s in ("larg", "rarg")
+                how = fields["jointype"]
+                left = self.of_item(fields["larg"], filters if how == "JOIN_LEFT" else ())
+                right = self.of_item(fields["rarg"], filters if how == "JOIN_RIGHT" else ())
+                joined = _join(left, right, how, join_conditions(fields))
+                return joined or (
+                    self._lateral(left, fields["rarg"]) if how == "JOIN_LEFT" else None
                 )
-                return _join(left, right, fields["jointype"], conditions)
             case "RangeSubselect":
                 return _as_source(
                     self.of_query(fields["subquery"]["SelectStmt"]), fields["_source"]
                 )
             case "RangeVar":
                 return _as_source(self._of_cte(fields["_cte"]), fields["_source"])
-        return self._anywhere
+        return self.anywhere
+
+    def is_anywhere(self, query: Tree) -> bool:
+        """Whether every shard would give the whole of it, and the same."""
+        return self.of_query(query) == self.anywhere
 
     def with_subqueries(self, place: Place | None, expressions: object) -> Place | None:
         """`place`, if the subqueries in `expressions` can run there for each of its rows."""
@@ -115,13 +128,64 @@ class Places:
             if fields.get("_volatile"):
                 place = place._replace(repeatable=False)
             elif kind == "SubLink":
-                place = self._with_subquery(place, fields["subselect"]["SelectStmt"])
+                query = fields["subselect"]["SelectStmt"]
+                if not self._compares_keys(place, fields, never_null=True):
+                    place = self._with_subquery(place, query)
         return place
 
     @staticmethod
     def keeps_together(place: Place, group: Sequence[Tree]) -> bool:
         columns = set(map(identity_of, group))
         return any(key.not_null and key.column in columns for key in place.keys)
+
+    def _of_inner_join(self, items: Sequence[Tree], filters: Sequence[Tree]) -> Place | None:
+        leaves, conditions, pending = [], [*filters], [*reversed(items)]
+        while pending:
+            item = pending.pop()
+            if (join := item.get("JoinExpr")) and join["jointype"] == "JOIN_INNER":
+                pending += (join["rarg"], join["larg"])
+                conditions += join_conditions(join)
+            else:
+                leaves.append(item)
+        place = self.anywhere
+        waiting = [(leaf, self.of_item(leaf, conditions)) for leaf in leaves]
+        while waiting:
+            for position, (leaf, own) in enumerate(waiting):
+                joined = _join(place, own, "JOIN_INNER", conditions) or self._lateral(place, leaf)
+                if joined:
+                    place = joined
+                    del waiting[position]
+                    break
+            else:
+                return None
+        return place
+
+    def _lateral(self, outer: Place | None, item: Tree) -> Place | None:
+        fields = item.get("RangeSubselect", {})
+        if outer is None or not fields.get("lateral"):
+            return None
+        return self._with_subquery(outer, fields["subquery"]["SelectStmt"])
+
+    def _is_a_semi_join_by_key(self, outer: Place, condition: Tree) -> bool:
+        """In WHERE, an IN that is NULL is as good as one that is false."""
+        return self._compares_keys(outer, condition.get("SubLink", {}), never_null=False)
+
+    def _compares_keys(self, outer: Place, link: Tree, *, never_null: bool) -> bool:
+        """Whether it is `key IN (SELECT key …)`, which each shard can decide for its own rows."""
+        pairs = compared_pairs(link)
+        if not outer.spread or not pairs or not self.with_subqueries(outer, link["testexpr"]):
+            return False
+        inner = self.of_query(link["subselect"]["SelectStmt"])
+        if inner is None or not inner.spread or not set(outer.shards) <= set(inner.shards):
+            return False
+        return any(
+            ours.family == theirs.family
+            and (ours.column, theirs.column) == (identity_of(value), position)
+            and ((ours.not_null and theirs.not_null) or not never_null)
+            for position, value in enumerate(pairs)
+            for ours in outer.keys
+            for theirs in inner.keys
+        )
 
     def _with_subquery(self, outer: Place, query: Tree) -> Place | None:
         whole = self.of_query(query)
@@ -149,7 +213,7 @@ class Places:
     def _of_cte(self, cte: Cte) -> Place | None:
         if cte not in self._ctes:
             assert cte.body is not None
-            self._ctes[cte] = self._anywhere  # for its references to itself
+            self._ctes[cte] = self.anywhere  # for its references to itself
             place = self.of_query(cte.body)
             self._ctes[cte] = None if cte.recursive and place and place.spread else place
         return self._ctes[cte]
@@ -202,18 +266,6 @@ def _join(
         return Place(common, True) if len(common) == len(theirs) else None
     # A key that an outer join may have made NULL names no shard.
     return Place(common, True, left.keys | right.keys if kind == "JOIN_INNER" else left.keys)
-
-
-def equalities(
-    conditions: Iterable[Tree],
-) -> Iterator[tuple[tuple[Source, str], tuple[Source, str]]]:
-    """The pairs of columns that are said to be equal, each both ways round."""
-    for condition in conditions:
-        test = condition.get("A_Expr", {})
-        if test.get("kind") == "AEXPR_OP" and strings(test["name"]) == ["="] and "lexpr" in test:
-            a, b = identity_of(test["lexpr"]), identity_of(test["rexpr"])
-            if a and b:
-                yield from ((a, b), (b, a))
 
 
 def _groupings(query: Tree) -> Iterator[list[Tree]]:

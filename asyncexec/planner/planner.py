@@ -96,7 +96,7 @@ class Planner:
                 if self._shards.options.discover and not names_are_fresh:
                     raise UnknownShard("_shard is compared with a name that is not known")
             if (plan := entry.plans.get((kept, partial))) is None:
-                plan = await self._plan(entry, kept, shards, partial)
+                plan = await self._plan(entry, kept, shards, partial, args)
                 self._keep(key, entry, (kept, partial), plan)
             elif key in self._entries:
                 self._entries.move_to_end(key)
@@ -143,13 +143,18 @@ class Planner:
         return _Entry(parsed, catalog, Pruner(bound, catalog) if pruning else None)
 
     async def _plan(
-        self, entry: _Entry, kept: Sequence[Kept], shards: Mapping[str, Shard], partial: bool
+        self,
+        entry: _Entry,
+        kept: Sequence[Kept],
+        shards: Mapping[str, Shard],
+        partial: bool,
+        args: Sequence[object],
     ) -> Select:
         bound = bind(entry.parsed.query, entry.catalog, shards, kept)
         drift.check_columns(bound)
         # A fused statement would fail for all its tenants at once.
         disabled = self.disabled_rules | ({"fuse_schemas"} if partial else set())
-        context = Context(entry.catalog, shards, bound, disabled, entry.descriptions)
+        context = Context(entry.catalog, shards, bound, disabled, entry.descriptions, args)
         await context.check()
         isolated = context.options.isolated
         if isolated is None and self._shards.are_tenants:
@@ -171,7 +176,7 @@ class Planner:
             else []
         )
         return Select(
-            piece.node,
+            context.sharing.enclose(piece.node),
             [column.name for column in context.columns],
             len(context.parameters),
             pruned,

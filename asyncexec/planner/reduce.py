@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 
-from asyncexec.errors import UnsupportedError
+from asyncexec.errors import ShardError, UnsupportedError
 from asyncexec.nodes.append import Append
 from asyncexec.nodes.evaluate import Evaluate
+from asyncexec.nodes.in_batches import InBatches
 from asyncexec.planner import tenants
 from asyncexec.planner.bound import Binding, TableSource, bindings, is_closed, tables_in
 from asyncexec.planner.context import Context, numbered
+from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.namespace import bound_column
-from asyncexec.planner.pieces import Candidate, as_query, reading, shard_query, without_unused_ctes
+from asyncexec.planner.pieces import (
+    Candidate,
+    as_query,
+    pieces_in,
+    reading,
+    shard_query,
+    without_unused_ctes,
+)
 from asyncexec.planner.places import Place
 from asyncexec.planner.rules.append_branches import append_branches, has_untyped_output
+from asyncexec.planner.rules.compute_rows import compute_rows
 from asyncexec.planner.rules.finish_here import finish_here
 from asyncexec.planner.rules.fuse_schemas import scan_each
 from asyncexec.planner.rules.gather_rows import gather_rows
+from asyncexec.planner.rules.inline_ctes import inline_ctes
+from asyncexec.planner.rules.plan_joins import plan_joins
 from asyncexec.planner.rules.push_down_distinct import push_down_distinct
 from asyncexec.planner.rules.push_down_filters import Filters, take_filters
 from asyncexec.planner.rules.route import route
@@ -25,17 +38,23 @@ from asyncexec.planner.rules.split_aggregates import for_a_server, split_aggrega
 from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Piece, Writer
 from asyncexec.runtime.tasks import together
-from asyncexec.sql.deparse import deparse, hole
+from asyncexec.sql.deparse import deparse
 from asyncexec.sql.tree import Tree, conjunction, select, transform, walk, without
+from asyncexec.values.batch import BATCH_ROWS
 from asyncexec.values.types import Columns
+
+_log = logging.getLogger("asyncexec.planner")
 
 _WHOLE_RULES = (route, run_on_each)
 _SPLITTING_RULES = (split_aggregates, push_down_distinct, gather_rows)
+_BATCHING_RULES = (split_aggregates, push_down_distinct, compute_rows, gather_rows)
+JOIN_METHODS = ("broadcast", "lookup", "hash_join")
 RULES = (
     "prune_shards",
     *(rule.__name__ for rule in _WHOLE_RULES + _SPLITTING_RULES),
     *"merge_in_order push_down_limit append_branches finish_here fuse_schemas".split(),
-    "push_down_filters",
+    *"push_down_filters plan_joins inline_ctes decorrelate batch_subqueries".split(),
+    *JOIN_METHODS,
 )
 
 
@@ -44,33 +63,48 @@ class Reducer:
         self._context = context
 
     async def plan(self, query: Tree, columns: Columns | None = None) -> Piece:
-        """For the statement, or one of its branches."""
+        """For the statement, or a part of it that can run by itself."""
         reduced = await self._reduce(query, final=True, outermost=True)
         if piece := reduced.get("_piece"):
             assert isinstance(piece, Piece)
             return piece
-        context = self._context
         noted = [
             fields["_reason"]
             for _, fields in [("", reduced), *walk(reduced)]
             if "_reason" in fields
         ]
         reason = "; ".join(dict.fromkeys(noted)) or "it combines rows of different shards"
-        writer = Writer(context, "run")
+        self._context.require_sending(reason)
+        if columns is None:
+            columns = await self._context.describe(for_a_server(query))
+        return self._on_the_evaluator(reduced, reason, columns)
+
+    async def _evaluate(self, query: Tree, reason: str) -> Piece:
+        """By the evaluator, which is sent whatever else it reads."""
+        self._context.require_sending(reason)
+        columns = await self._context.describe(for_a_server(query))
+        return self._on_the_evaluator(await self._reduce_parts(query, False), reason, columns)
+
+    def _on_the_evaluator(self, reduced: Tree, reason: str, columns: Columns) -> Piece:
+        context, writer = self._context, Writer(self._context, "run")
         sql = writer.write(deparse(for_a_server(reduced)), context.evaluator(reason))
-        columns = numbered(await context.describe(query) if columns is None else columns)
-        scan = context.evaluator_scan(sql, writer, columns, reason)
-        return Piece(Evaluate([piece.node for piece in writer.inputs], scan, reason), columns)
+        scan = context.evaluator_scan(sql, writer, numbered(columns), reason)
+        return Piece(
+            Evaluate([piece.node for piece in writer.inputs], scan, reason), numbered(columns)
+        )
 
     async def _reduce(self, query: Tree, *, final: bool = False, outermost: bool = False) -> Tree:
         """An equivalent query that the evaluator can run. Unless `final`, it will have to."""
         query = without_unused_ctes(query)
-        if not is_closed(query) or not (final or self._needs_shards(query)):
-            return await self._reduce_parts(query, outermost)
         context = self._context
+        if not is_closed(query) or not (final or context.needs_shards(query)):
+            return await self._reduce_parts(query, outermost)
+        if "_joined" in query and (item := _brought_item(query)):
+            return await self._reduce_brought(query, item)
         candidate = self._candidate(query, outermost)
         isolated = bool(context.options.isolated)
-        for rule in _WHOLE_RULES:
+        # With nothing but sent rows to read, it is the evaluator's.
+        for rule in () if pieces_in(query) and not any(tables_in(query)) else _WHOLE_RULES:
             if (isolated or context.allows(rule.__name__)) and (
                 done := await rule(context, candidate)
             ):
@@ -79,6 +113,8 @@ class Reducer:
         if appended := await append_branches(context, query, self.plan):
             if finished := await self._finish(*appended, "only a server can order its rows", final):
                 return finished
+        if self._is_tangled(candidate) and (done := await self._untangle(query, final, outermost)):
+            return done
         for splitter in _SPLITTING_RULES:
             needed = isolated and splitter is gather_rows
             if (needed or context.allows(splitter.__name__)) and (
@@ -94,6 +130,73 @@ class Reducer:
                 hint="List its columns instead of *, and use no anonymous row outside a subquery.",
             )
         return await self._reduce_parts(query, outermost)
+
+    def _is_tangled(self, candidate: Candidate) -> bool:
+        """Whether its tables and subqueries have no one place."""
+        context, query = self._context, candidate.query
+        if "_joined" in query or not context.allows("plan_joins"):
+            return False
+        if context.options.isolated and tenants.isolated_place(query):
+            return False
+        clauses = without(query, "fromClause", "whereClause", "withClause")
+        return context.places.with_subqueries(candidate.rows, clauses) is None
+
+    async def _untangle(self, query: Tree, final: bool, outermost: bool) -> Tree | None:
+        context = self._context
+        try:
+            if "withClause" in query:
+                inlined = context.allows("inline_ctes") and await inline_ctes(
+                    context, query, self.plan
+                )
+                return (
+                    await self._reduce(inlined, final=final, outermost=outermost)
+                    if inlined
+                    else None
+                )
+            piece = await plan_joins(context, query, self.plan, self._evaluate)
+        except NeedsAServer:
+            return None
+        except ShardError as error:
+            # The shard that a part would be sent to may lack one of its types or functions.
+            if not (error.sqlstate or "").startswith(("42", "3F")):
+                raise
+            _log.debug("gathering the tables of a join, because: %s", error)
+            return None
+        return as_query(piece, query["_block"].names) if final or _can_be_sent(piece) else None
+
+    async def _reduce_brought(self, query: Tree, item: Tree) -> Tree:
+        """For a query over rows that are here: by the kernels, or else a batch at a time."""
+        context, names = self._context, query["_block"].names
+        if done := await self._compute_here(query, item):
+            return as_query(done, names)
+        rows = Place((context.home.name,), spread=True)
+        if "_partial" in query:
+            return as_query(await self._in_batches(query, item), names)
+        for splitter in _BATCHING_RULES:
+            if context.allows(splitter.__name__) and (
+                split := await splitter(context, Candidate(query, rows, None))
+            ):
+                piece = await self._compute_here(split.on_shards, item)
+                piece = piece or await self._in_batches(split.on_shards, item)
+                if finished := await self._finish(piece, split.finish, split.reason, True):
+                    return finished
+        return await self._reduce_parts(query, False)
+
+    async def _compute_here(self, query: Tree, item: Tree) -> Piece | None:
+        alone = "Hole" in query["fromClause"][0] and len(query["fromClause"]) == 1
+        return await finish_here(self._context, item["_value"], query) if alone else None
+
+    async def _in_batches(self, query: Tree, item: Tree) -> Piece:
+        sharing, source = self._context.sharing, item["_source"]
+        number, batch = sharing.stand_in(item["_value"])
+
+        def of_one_batch(kind: str, fields: Tree) -> Tree | None:
+            return {kind: fields | {"_value": batch}} if fields.get("_source") is source else None
+
+        reason = "only a server can compute it exactly"
+        body = await self._evaluate(transform(query, of_one_batch), reason)
+        node = InBatches(item["_value"].node, number, body.node, BATCH_ROWS, "InBatches")
+        return Piece(node, body.columns)
 
     def _candidate(self, query: Tree, outermost: bool) -> Candidate:
         places, block = self._context.places, query["_block"]
@@ -117,19 +220,10 @@ class Reducer:
         return await self._reduce_parts(reading(piece, finish), False) | {"_reason": reason}
 
     async def _gather(self, query: Tree, place: Place) -> Piece:
-        scans, columns = await scan_each(
+        scans, columns, supplied = await scan_each(
             self._context, query, place.shards if place.spread else place.shards[:1]
         )
-        return Piece(scans[0] if len(scans) == 1 else Append(scans), columns)
-
-    def _needs_shards(self, root: object) -> bool:
-        """Whether it reads anything that the evaluator does not hold whole."""
-        evaluator = self._context.evaluator_name
-        tables = (source.table for source in tables_in(root))
-        return any(
-            evaluator not in t.relations or not (t.replicated or len(t.holders) == 1)
-            for t in tables
-        )
+        return Piece(supplied(scans[0] if len(scans) == 1 else Append(scans)), columns)
 
     async def _reduce_parts(self, query: Tree, outermost: bool) -> Tree:
         filters: Filters = defaultdict(list)
@@ -146,7 +240,7 @@ class Reducer:
 
         async def replacement(kind: str, fields: Tree) -> Tree:
             if kind == "Hole":
-                return await self._gather_table(fields["_value"], query, filters[fields["_value"]])
+                return await self._gather_table(fields, query, filters[fields["_value"]])
             if not any(fields is branch for branch in branches):
                 return {kind: await self._reduce(fields)}
             if has_untyped_output(fields) and not self._context.options.isolated:
@@ -160,17 +254,17 @@ class Reducer:
         reduced: Tree = transform(query, lambda _, fields: by_identity.get(id(fields)))
         return reduced
 
-    async def _gather_table(self, source: TableSource, query: Tree, filters: list[Tree]) -> Tree:
-        table = hole(source, source.alias)
-        if not filters and not self._needs_shards(table) and source.sample is None:
+    async def _gather_table(self, fields: Tree, query: Tree, filters: list[Tree]) -> Tree:
+        table, source, alias = {"Hole": fields}, fields["_value"], fields["_alias"]
+        if not filters and not self._context.needs_shards(table) and source.sample is None:
             return table
         used = {b.name for b in bindings(query) if b.source is source} | source.pinned
         names = [name for name in source.names if name in used]
         names += sorted(used & source.used - {*names})
-        values = [bound_column(Binding(source, name), source.alias, name) for name in names]
+        values = [bound_column(Binding(source, name), alias, name) for name in names]
         scan = select(fromClause=[table], whereClause=conjunction(filters), _block=source.block)
         on_shards = shard_query(scan, values)
-        if not self._needs_shards(table):
+        if not self._context.needs_shards(table):
             inner = on_shards
         else:
             place = self._context.places.of_item(table)
@@ -179,9 +273,17 @@ class Reducer:
         return {
             "RangeSubselect": {
                 "subquery": {"SelectStmt": inner},
-                "alias": {"aliasname": source.alias},
+                "alias": {"aliasname": alias},
             }
         }
+
+
+def _brought_item(query: Tree) -> Tree | None:
+    """The fields of the piece in its FROM that is not sent anywhere, of which there is at most one."""
+    found = walk(query.get("fromClause"), lambda kind, _: kind != "SelectStmt")
+    return next(
+        (f for _, f in found if isinstance(f.get("_value"), Piece) and "_sent" not in f), None
+    )
 
 
 def _can_be_sent(piece: Piece) -> bool:

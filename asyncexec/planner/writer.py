@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from asyncexec.catalog.shards import Shard
 from asyncexec.errors import UnsupportedError
 from asyncexec.nodes.arguments import Arg, InputColumn, InputRows, Now, RowBound
-from asyncexec.nodes.base import Node
+from asyncexec.nodes.base import Node, estimated_rows
+from asyncexec.nodes.send import Route
 from asyncexec.planner.bound import (
     SHARD,
     SYSTEM_COLUMNS,
@@ -18,6 +19,7 @@ from asyncexec.planner.bound import (
     Moment,
     Param,
     TableSource,
+    Term,
 )
 from asyncexec.planner.type_names import can_be_sent, is_users, type_sql
 from asyncexec.sql import quote
@@ -28,6 +30,7 @@ from asyncexec.values.types import Columns, Kind, PgType
 if TYPE_CHECKING:
     from asyncexec.planner.context import Context
 
+_UNKNOWN_ROWS = 100
 _HIDDEN_TYPES = {SHARD: "text", TABLE_NAME: "regclass", WHOLE_ROW: "record"} | dict(
     zip(SYSTEM_COLUMNS, ("oid", "tid", "xid", "xid", "cid", "cid"), strict=True)
 )
@@ -35,27 +38,56 @@ _HIDDEN_TYPES = {SHARD: "text", TABLE_NAME: "regclass", WHOLE_ROW: "record"} | d
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A node and its columns, which are named c0, c1, …. In a hole, it is an input of Evaluate."""
+    """A node and its columns, which are named c0, c1, …. In a hole, its rows are sent as arrays."""
 
     node: Node
     columns: Columns
 
 
+class OuterValue(NamedTuple):
+    """Stands for a column of an enclosing query while a subquery is described by itself."""
+
+    term: Term
+    type: PgType
+
+
+class WithMatches(NamedTuple):
+    """Numbered rows, each with the rows of `matches` that have its number in their first column."""
+
+    rows: Piece
+    matches: tuple[Piece, ...]
+
+
+class Matches(NamedTuple):
+    """For the current row of the WithMatches called `alias`: its rows of one of the `matches`."""
+
+    alias: str
+    position: int
+    piece: Piece
+
+
 class Writer:
     """Writes one statement, and collects its arguments.
 
-    To "check" a statement its parameters keep their numbers, and to "describe" one they are NULL.
-    In both, an empty relation stands in for a table that the shard lacks.
+    To "check" a statement its parameters keep their numbers, to "describe" one they are NULL, and
+    to "estimate" one the server is told no more than the caller's own. In all three, an empty
+    relation stands in for a table that the shard lacks.
     """
 
     def __init__(
-        self, context: Context, purpose: Literal["run", "check", "describe"], *, alone: bool = False
+        self,
+        context: Context,
+        purpose: Literal["run", "check", "describe", "estimate"],
+        *,
+        alone: bool = False,
+        routes: Mapping[Piece, Route] | None = None,
     ) -> None:
         self.arguments: dict[Hashable, PgType] = {}
         self.inputs: list[Piece] = []
         self._context = context
         self._purpose = purpose
         self._alone = alone  # no other statement needs the same now()
+        self._routes = routes or {}
         self._numbers: dict[Hashable, int] = {}
 
     def write(self, template: Template, shard: Shard, *others: Shard) -> str:
@@ -70,6 +102,20 @@ class Writer:
                     return self._table(held, shard)
                 case Piece():
                     return self._input(held, shard)
+                case WithMatches():
+                    return self._with_matches(held, shard)
+                case Matches(alias, position, piece):
+                    arrays = [f"{alias}.m{position}_{n}" for n in range(len(piece.columns))]
+                    values = [
+                        (f"c{n}", self._restored(f"unnest({array})", column.type, shard))
+                        for n, (array, column) in enumerate(
+                            zip(arrays[1:], piece.columns[1:], strict=True)
+                        )
+                    ]
+                    return f"({_select(values or [('n', f'unnest({arrays[0]})')])})"
+                case OuterValue(_, pg_type):
+                    name = self.type_name(pg_type, shard)
+                    return f"CAST((SELECT NULL::{name}{_collate(pg_type)}) AS {name})"
                 case Param(number) if self._purpose == "check":
                     return f"${number}"
                 case Param(number):
@@ -89,15 +135,23 @@ class Writer:
         tenants = self._context.tenant_schemas
         return type_sql(pg_type, lambda schema: shard.schema if schema in tenants else schema)
 
+    def rows_of(self, piece: Piece, shard: Shard) -> InputRows:
+        """The argument that counts the rows of `piece` that `shard` is sent."""
+        if piece not in self.inputs:
+            self.inputs.append(piece)
+        return InputRows(self.inputs.index(piece), shard.name if piece in self._routes else None)
+
     def _argument(self, argument: Hashable, pg_type: PgType, shard: Shard) -> str:
-        if self._purpose == "run":
+        name, estimating = self.type_name(pg_type, shard), self._purpose == "estimate"
+        given = isinstance(argument, Arg) and self._context.args is not None
+        if self._purpose == "run" or (estimating and given):
             self.arguments[argument] = pg_type
             value = f"${self._numbers.setdefault(argument, len(self._numbers) + 1)}"
         else:
-            value = "NULL"
+            value = f"(SELECT NULL::{name})" if estimating else "NULL"
         if is_users(pg_type):
             value += "::text"  # one parameter may meet several tenants' copies of its type
-        return f"CAST({value} AS {self.type_name(pg_type, shard)})"
+        return f"CAST({value} AS {name})"
 
     def _table(self, source: TableSource, shard: Shard, *, as_query: bool = False) -> str:
         table = source.table
@@ -149,25 +203,55 @@ class Writer:
         return f"({_select(values)} WHERE false)"
 
     def _input(self, piece: Piece, shard: Shard) -> str:
-        if piece not in self.inputs:
-            self.inputs.append(piece)
-        position = self.inputs.index(piece)
+        rows = self.rows_of(piece, shard)
+        if self._purpose == "estimate":
+            unknown = [
+                (name, f"(SELECT {self._restored('NULL::' + self._carried(t, shard), t, shard)})")
+                for name, t in piece.columns
+            ]
+            count = round(estimated_rows(piece.node) or _UNKNOWN_ROWS)
+            return f"({_select(unknown)} FROM generate_series(1, {count}))"
         if not piece.columns:
-            count = self._argument(InputRows(position), types.INT8, shard)
-            return f"(SELECT FROM generate_series(1, {count}))"
+            return f"(SELECT FROM generate_series(1, {self._argument(rows, types.INT8, shard)}))"
         values = []
         for number, (name, pg_type) in enumerate(piece.columns):
             if not can_be_sent(pg_type):
                 raise UnsupportedError(f"a value of type {pg_type} cannot be sent to a server")
-            pg_type = self._context.carried_type(pg_type, shard)
-            # unnest would flatten arrays, and not every type's own array has a comma between items.
-            as_text = pg_type.kind in (Kind.ARRAY, Kind.OTHER, Kind.ENUM)
-            sent = types.array_of(types.TEXT if as_text else replace(pg_type, collation=None))
-            value = f"unnest({self._argument(InputColumn(position, number), sent, shard)})"
-            if as_text or pg_type.precision is not None:  # unnest drops a type's modifier
-                value += f"::{self.type_name(pg_type, shard)}"
-            values.append((name, value + _collate(pg_type)))
+            carried = self._context.carried_type(pg_type, shard)
+            item = types.TEXT if _travels_as_text(carried) else replace(carried, collation=None)
+            column = InputColumn(rows.table, number, rows.shard)
+            array = self._argument(column, types.array_of(item), shard)
+            values.append((name, self._restored(f"unnest({array})", pg_type, shard)))
         return f"({_select(values)})"
+
+    def _carried(self, pg_type: PgType, shard: Shard) -> str:
+        return self.type_name(self._context.carried_type(pg_type, shard), shard)
+
+    def _restored(self, item: str, pg_type: PgType, shard: Shard) -> str:
+        pg_type = self._context.carried_type(pg_type, shard)
+        if _travels_as_text(pg_type) or pg_type.precision is not None:  # unnest drops a modifier
+            item += f"::{self.type_name(pg_type, shard)}"
+        return item + _collate(pg_type)
+
+    def _with_matches(self, held: WithMatches, shard: Shard) -> str:
+        """Grouped into arrays first, so that no row has to search all the matches."""
+        *_, position, number = (column.name for column in held.rows.columns)
+        joins = ""
+        for which, piece in enumerate(held.matches):
+            arrays = ", ".join(
+                f"array_agg({name}{'::text' * _travels_as_text(pg_type)}) AS m{which}_{n}"
+                for n, (name, pg_type) in enumerate(piece.columns)
+            )
+            grouped = (
+                f"SELECT c0 AS n{which}, {arrays} FROM {self._input(piece, shard)} m GROUP BY 1"
+            )
+            joins += f" LEFT JOIN ({grouped}) m{which} ON n{which} = {number}"
+        return f"(SELECT * FROM {self._input(held.rows, shard)} r{joins} ORDER BY {position})"
+
+
+def _travels_as_text(pg_type: PgType) -> bool:
+    """unnest would flatten arrays, and not every type's own array has a comma between items."""
+    return pg_type.kind in (Kind.ARRAY, Kind.OTHER, Kind.ENUM)
 
 
 def _select(values: list[tuple[str, str]]) -> str:

@@ -34,6 +34,7 @@ class NodeStats:
     first_batch_at: float | None = None
     last_batch_at: float | None = None
     scan: ScanStats | None = None
+    changed_course: bool = False  # the rows that arrived proved an estimate wrong
     # What it has taken of `memory_limit`, for its rows and their working copies: now, and at most.
     memory_bytes: int = 0
     peak_memory_bytes: int = 0

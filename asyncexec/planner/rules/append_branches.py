@@ -1,13 +1,10 @@
 """The branches of a UNION ALL are each planned by themselves, and run at once."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any
-
 from asyncexec.nodes.append import Append
 from asyncexec.nodes.project import Project
 from asyncexec.planner.bound import Block, is_closed
 from asyncexec.planner.context import Context, numbered
-from asyncexec.planner.pieces import input_column
+from asyncexec.planner.pieces import Plan, input_column
 from asyncexec.planner.type_names import is_users, type_sql
 from asyncexec.planner.writer import Piece
 from asyncexec.runtime.tasks import together
@@ -21,9 +18,7 @@ def has_untyped_output(query: Tree) -> bool:
     return any(_is_untyped(item["ResTarget"]["val"]) for item in query.get("targetList", ()))
 
 
-async def append_branches(
-    context: Context, query: Tree, plan: Callable[[Tree], Coroutine[Any, Any, Piece]]
-) -> tuple[Piece, Tree] | None:
+async def append_branches(context: Context, query: Tree, plan: Plan) -> tuple[Piece, Tree] | None:
     """With the query that then applies the union's ORDER BY and LIMIT."""
     names = query["_block"].names
     operators = {branch.get("joined_by", "UNION ALL") for branch in query.get("branches", ())}

@@ -1,149 +1,124 @@
-"""What the shards leave to do becomes nodes, if their kernels agree with PostgreSQL on it."""
+"""A query over one piece becomes nodes, if their kernels agree with PostgreSQL on it."""
 
-from collections.abc import Sequence
-
-from asyncexec.errors import DataError, PlanError, UnsupportedError
-from asyncexec.kernels.casts import NUMBERS
+from asyncexec.kernels.aggregates import FUNCTIONS
 from asyncexec.nodes.aggregate import Aggregate
-from asyncexec.nodes.arguments import Arg
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.filter import Filter
 from asyncexec.nodes.project import Project
 from asyncexec.nodes.sort import Sort
-from asyncexec.planner.bound import Param, binding_of, resolved
+from asyncexec.planner.bound import Binding, binding_of, resolved, signature
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.endings import ended, plain_slice, sort_keys, sort_positions
-from asyncexec.planner.rules.split_aggregates import SELF_MERGING
+from asyncexec.planner.local_sql import NOT_HERE, LocalSql, NeedsAServer
+from asyncexec.planner.rules.split_aggregates import SELF_MERGING, splittable_function
 from asyncexec.planner.writer import Piece
-from asyncexec.sql.deparse import deparse_expression
-from asyncexec.sql.tree import Tree, column, strings, transform, walk
-from asyncexec.values.types import STRINGS, Kind
+from asyncexec.sql.parse import expression
+from asyncexec.sql.tree import Tree, integer, unwrap
+from asyncexec.values.types import PgType
 
-_ORDERINGS = frozenset({"<", "<=", ">", ">=", "BETWEEN", "NOT BETWEEN"})
 _MERGES_ITSELF = SELF_MERGING | {"sum"}
 
 
-class _NeedsAServer(Exception):
-    pass
-
-
 async def finish_here(context: Context, piece: Piece, finish: Tree) -> Piece | None:
-    if not context.allows("finish_here") or finish["_block"].windowed:
+    block = finish["_block"]
+    if not context.allows("finish_here") or block.windowed or block.names is None:
         return None
     try:
-        node = _Compiler(context, finish).compile(piece)
+        node = _Compiler(context, piece, finish).compile()
         # A run on no rows asks no server, and has each kernel refuse what it cannot do exactly.
-        return Piece(node, numbered(await context.try_out(node)))
-    except (_NeedsAServer, UnsupportedError, PlanError, DataError):
+        columns = piece.columns if node is piece.node else await context.try_out(node)
+        return Piece(node, numbered(columns))
+    except NOT_HERE:
         return None
 
 
 class _Compiler:
-    def __init__(self, context: Context, finish: Tree) -> None:
+    def __init__(self, context: Context, piece: Piece, finish: Tree) -> None:
         self._context = context
+        self._piece = piece
         self._finish = finish
+        self._sql = LocalSql(context, self._find)
+        self._types = dict(piece.columns)
+        self._inputs: dict[str, str] = {}  # of the grouping: each expression's column
+        self._groups: dict[object, str] = {}  # by signature
         self._calls: dict[tuple[str, str, bool], str] = {}
-        self._args = [
-            Arg(n, t) if t.kind in (*NUMBERS, Kind.BOOL, Kind.TEXT) else None
-            for n, t in enumerate(context.parameters, 1)
-        ]
+        self._only_merges = True
 
-    def compile(self, piece: Piece) -> Node:
-        node, inputs = piece.node, [column.name for column in piece.columns]
-        finish = self._finish
-        width = len(finish["_block"].names)
+    def compile(self) -> Node:
+        node, finish, sql = self._piece.node, self._finish, self._sql
+        aggregated = finish["_block"].aggregated
         values, positions = sort_positions(finish)
         keys, wanted = sort_keys(finish, positions), plain_slice(finish, self._context.parameters)
         distinct = finish.get("distinctClause")
         if keys is None or wanted is None or (distinct and distinct[0]):
-            raise _NeedsAServer
-        if any(_may_be_local_text(values[position]) for position in positions):
-            raise _NeedsAServer
-        columns = {f"c{i}": self._text(value) for i, value in enumerate(values)}
-        having = self._text(finish["havingClause"]) if "havingClause" in finish else None
-        if finish["_block"].aggregated:
-            node = self._aggregate(
-                node, [_name(resolved(i, finish)) for i in finish.get("groupClause", ())]
-            )
-        if having is not None:
-            node = Filter(node, having, self._args)
-        if (
-            finish["_block"].aggregated
-            or list(columns.values()) != inputs
-            or list(columns) != inputs
-        ):
-            node = Project(node, columns, self._args)
+            raise NeedsAServer
+        if any(sql.may_lack_collation(values[position]) for position in positions):
+            raise NeedsAServer
+        if "whereClause" in finish:
+            node = Filter(node, sql.text(finish["whereClause"]), sql.args)
+        for item in finish.get("groupClause", ()):
+            key = resolved(item, finish)
+            self._groups[signature(key)] = self._input(key)
+        columns = {f"c{i}": sql.text(value, self._computed) for i, value in enumerate(values)}
+        having = finish.get("havingClause") and sql.text(finish["havingClause"], self._computed)
+        if aggregated:
+            node = self._aggregate(node)
+        if having:
+            node = Filter(node, having, sql.args)
+        if aggregated or not list(columns.values()) == list(columns) == list(self._types):
+            node = Project(node, columns, sql.args)
         if distinct:
             node = Aggregate(node, list(columns))
         if keys:
             node = Sort(node, list(map(str, keys)))
-        return ended(node, wanted, width, len(values))
+        return ended(node, wanted, len(finish["_block"].names), len(values))
 
-    def _aggregate(self, node: Node, groups: Sequence[str]) -> Node:
-        groups = list(dict.fromkeys(groups))
-        distinct = {name for _, name, is_distinct in self._calls if is_distinct}
-        if not distinct:
-            return Aggregate(
-                node, groups, {new: (f, name) for (f, name, _), new in self._calls.items()}
+    def _find(self, binding: Binding) -> tuple[tuple[str, ...], PgType]:
+        if binding.name not in self._types:
+            raise NeedsAServer
+        return (binding.name,), self._types[binding.name]
+
+    def _input(self, value: Tree) -> str:
+        text = self._sql.text(value)
+        return self._inputs.setdefault(text, text if binding_of(value) else f"e{len(self._inputs)}")
+
+    def _computed(self, node: Tree) -> str | None:
+        kind, call = unwrap(node)
+        if "_aggregate_of" not in call:
+            plain = kind in ("A_Const", "String") or not self._groups
+            return None if plain else self._groups.get(signature(node))
+        function, distinct = splittable_function(call), "agg_distinct" in call
+        if function not in FUNCTIONS:
+            raise NeedsAServer
+        argument = call.get("args", [None])[0]
+        if function in ("min", "max") and self._sql.may_lack_collation(argument):
+            raise NeedsAServer
+        if "agg_filter" in call:
+            argument = expression(
+                "CASE WHEN $1 THEN $2 END", call["agg_filter"], argument or integer(1)
             )
+        self._only_merges &= distinct or "_merges" in call
+        key = (function, self._input(argument) if argument else "*", distinct)
+        return self._calls.setdefault(key, f"a{len(self._calls)}")
+
+    def _aggregate(self, node: Node) -> Node:
+        if any(text != name for text, name in self._inputs.items()):
+            node = Project(
+                node, {name: text for text, name in self._inputs.items()}, self._sql.args
+            )
+        groups = list(dict.fromkeys(self._groups.values()))
+        distinct = {name for _, name, is_distinct in self._calls if is_distinct}
         plain = {
             new: (f, name) for (f, name, is_distinct), new in self._calls.items() if not is_distinct
         }
-        if len(distinct) > 1 or not all(f in _MERGES_ITSELF for f, _ in plain.values()):
-            raise _NeedsAServer
+        if not distinct:
+            return Aggregate(node, groups, plain)
+        mergeable = self._only_merges and all(f in _MERGES_ITSELF for f, _ in plain.values())
+        if len(distinct) > 1 or not mergeable:
+            raise NeedsAServer
         node = Aggregate(node, list(dict.fromkeys([*groups, *distinct])), plain)
         return Aggregate(
             node,
             groups,
             {new: (f, name if d else new) for (f, name, d), new in self._calls.items()},
         )
-
-    def _text(self, value: Tree) -> str:
-        def localise(kind: str, fields: Tree) -> Tree | None:
-            if kind == "ColumnRef":
-                return column(_name({kind: fields}))
-            if "_aggregate_of" in fields:
-                if "_merges" not in fields:
-                    raise _NeedsAServer
-                call = (
-                    strings(fields["funcname"])[-1],
-                    _name(fields["args"][0]),
-                    "agg_distinct" in fields,
-                )
-                return column(self._calls.setdefault(call, f"a{len(self._calls)}"))
-            if kind == "SubLink" or fields.get("_opaque") or _compares_local_text(kind, fields):
-                raise _NeedsAServer
-            return None
-
-        def write(held: object) -> str:
-            if not isinstance(held, Param) or self._args[held.number - 1] is None:
-                raise _NeedsAServer
-            return f"${held.number}"
-
-        return deparse_expression(transform(value, localise)).fill(write)
-
-
-def _name(node: Tree) -> str:
-    if (binding := binding_of(node)) is None:
-        raise _NeedsAServer
-    return binding.name
-
-
-def _may_be_local_text(value: Tree) -> bool:
-    """Text that is made here has no collation, where a server would give it the database's."""
-    return any(
-        ("sval" in fields and kind == "A_Const")
-        or kind == "Hole"
-        or (kind == "TypeCast" and strings(fields["typeName"]["names"])[-1] in STRINGS)
-        or (kind == "A_Expr" and strings(fields["name"]) == ["||"])
-        for kind, fields in walk(value, lambda _, fields: "_aggregate_of" not in fields)
-    )
-
-
-def _compares_local_text(kind: str, fields: Tree) -> bool:
-    ordering = kind == "A_Expr" and strings(fields["name"])[-1] in _ORDERINGS
-    return (
-        ordering
-        and _may_be_local_text(fields.get("lexpr", {}))
-        and _may_be_local_text(fields["rexpr"])
-    )

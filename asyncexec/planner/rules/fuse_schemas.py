@@ -1,14 +1,17 @@
 """Scans of schemas in one database become a few statements, each a UNION ALL."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from asyncexec.catalog.shards import Shard
 from asyncexec.kernels.sorting import SortKey
 from asyncexec.nodes.base import Node
 from asyncexec.planner.bound import WHOLE_ROW, TableSource, hole_value
 from asyncexec.planner.context import Context, numbered
+from asyncexec.planner.sending import Delivery
 from asyncexec.planner.type_names import can_be_sent, is_users, type_sql
 from asyncexec.planner.writer import Writer
 from asyncexec.sql.deparse import deparse
@@ -19,11 +22,18 @@ from asyncexec.values.types import Column, Columns, PgType
 _MAX_BRANCHES = 128
 _MAX_TABLES = 1024
 _MAX_CHARS = 1 << 20
+_MAX_ROUTED_ARRAYS = 4096
+
+
+class Scans(NamedTuple):
+    scans: list[Node]
+    columns: Columns
+    supplied: Callable[[Node], Node]  # puts what they are sent above a node that combines them
 
 
 async def scan_each(
     context: Context, query: Tree, names: Sequence[str], order: Sequence[SortKey] = ()
-) -> tuple[list[Node], Columns]:
+) -> Scans:
     """Scans that together run `query` on each shard, each giving its rows in `order`."""
     template = deparse(query)
     columns = numbered(await context.describe(query, template, names[0]))
@@ -38,17 +48,21 @@ async def scan_each(
         groups[shard.pool if fusing and shard.schema else shard.name].append(shard)
     step = max(1, min(_MAX_BRANCHES, _MAX_CHARS // sum(map(len, template.texts))))
     step = _MAX_TABLES if as_one_table else step
+    delivery = Delivery.of(context, query, names)
+    if routed_columns := sum(len(piece.columns) for piece in delivery.routes):
+        step = min(step, 1 + _MAX_ROUTED_ARRAYS // routed_columns)
     scans: list[Node] = []
     for group in groups.values():
         for shards in (group[start : start + step] for start in range(0, len(group), step)):
-            writer = Writer(context, "run")
+            writer = Writer(context, "run", routes=delivery.routes)
             if as_one_table or len(shards) == 1:
                 sql = writer.write(template, *shards)
             else:
                 sql = _union([writer.write(template, shard) for shard in shards], columns, order)
             scan = context.scan(sql, writer, shards[0], columns)
-            scans.append(replace(scan, fused=tuple(shard.name for shard in shards)))
-    return scans, columns
+            fused = tuple(shard.name for shard in shards)
+            scans.append(replace(scan, fused=fused, needs=delivery.needs(writer, shards)))
+    return Scans(scans, columns, partial(delivery.around, context, inputs=writer.inputs))
 
 
 def _reads_one_plain_table(query: Tree) -> bool:

@@ -1,7 +1,7 @@
 """The shards run FROM and WHERE, and give the columns that the rest of the query uses."""
 
 from asyncexec.errors import UnsupportedError
-from asyncexec.planner.bound import binding_of, bindings, resolved, signature
+from asyncexec.planner.bound import binding_of, bindings, own_sources, resolved, signature
 from asyncexec.planner.context import Context
 from asyncexec.planner.dependents import AFTER_GROUPING
 from asyncexec.planner.pieces import Candidate, Split, input_column, renamed_targets, shard_query
@@ -21,6 +21,7 @@ async def gather_rows(context: Context, candidate: Candidate) -> Split | None:
         if set(b.rivals) & set(block.sources)
     ):
         return None
+    own = own_sources(query)
     values: dict[object, Tree] = {}
     grouped = {signature(value) for value in _group_expressions(query)}
 
@@ -31,7 +32,7 @@ async def gather_rows(context: Context, candidate: Candidate) -> Split | None:
     def rewrite(value: Tree, per_row: bool) -> Tree:
         def replace(kind: str, fields: Tree) -> Tree | None:
             node = {kind: fields}
-            if (binding := binding_of(node)) and binding.source.block is block:
+            if (binding := binding_of(node)) and binding.source in own:
                 return gathered(node)
             if not context.options.isolated:
                 return None

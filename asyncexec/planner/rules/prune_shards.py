@@ -19,7 +19,7 @@ from asyncexec.planner.bound import (
     hole_value,
     identity_of,
 )
-from asyncexec.planner.places import equalities
+from asyncexec.planner.conditions import equalities
 from asyncexec.sql.tree import Tree, list_items, strings, unwrap
 from asyncexec.values.types import INTEGERS, Kind, PgType
 

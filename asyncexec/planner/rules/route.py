@@ -1,7 +1,8 @@
 """A query that one shard can answer is sent there as it is."""
 
 from asyncexec.planner.context import Context, numbered
-from asyncexec.planner.pieces import Candidate, as_query
+from asyncexec.planner.pieces import Candidate, as_query, pieces_in
+from asyncexec.planner.sending import Delivery
 from asyncexec.planner.writer import Piece, Writer
 from asyncexec.sql.deparse import deparse
 from asyncexec.sql.tree import Tree
@@ -16,6 +17,7 @@ async def route(context: Context, candidate: Candidate) -> Tree | None:
     whole = query["_block"] is context.bound.query["_block"]
     described = whole and shard is context.home
     columns = context.columns if described else await context.describe(query, template, shard.name)
-    writer = Writer(context, "run", alone=whole)
+    writer = Writer(context, "run", alone=whole and not pieces_in(query))
     scan = context.scan(writer.write(template, shard), writer, shard, columns)
-    return as_query(Piece(scan, numbered(columns)), [column.name for column in columns])
+    node = Delivery().around(context, scan, writer.inputs)
+    return as_query(Piece(node, numbered(columns)), [column.name for column in columns])

@@ -48,7 +48,7 @@ async def run_on_each(context: Context, candidate: Candidate) -> Tree | None:
         if extra := values[len(names) :]:
             on_shards["targetList"] = [*query.get("targetList", ()), *map(target, extra)]
             on_shards["_block"] = Block(0, names=["?"] * len(values))
-    scans, columns = await scan_each(context, on_shards, place.shards, keys or ())
+    scans, columns, supplied = await scan_each(context, on_shards, place.shards, keys or ())
     node = (
         scans[0]
         if len(scans) == 1
@@ -61,7 +61,7 @@ async def run_on_each(context: Context, candidate: Candidate) -> Tree | None:
     if names is None:
         names = [column.name for column in await context.describe(query, on=place.shards[0])]
     return as_query(
-        Piece(ended(node, wanted, len(names), len(columns)), columns[: len(names)]), names
+        Piece(ended(supplied(node), wanted, len(names), len(columns)), columns[: len(names)]), names
     )
 
 

@@ -5,6 +5,7 @@ from asyncexec.planner.bound import (
     binding_of,
     bindings,
     outputs,
+    own_sources,
     resolved,
     signature,
 )
@@ -13,6 +14,7 @@ from asyncexec.planner.dependents import AFTER_GROUPING
 from asyncexec.planner.pieces import (
     Candidate,
     Split,
+    aggregate,
     input_column,
     ordinal,
     renamed_targets,
@@ -46,7 +48,7 @@ async def split_aggregates(context: Context, candidate: Candidate) -> Split | No
     clauses = {name: query[name] for name in AFTER_GROUPING if name in query}
     calls = [fields for _, fields in walk(clauses) if fields.get("_aggregate_of") is block]
     if not context.options.isolated and not context.places.with_subqueries(
-        place, [calls, [resolved(i, query) for i in _group_items(query.get("groupClause", []))]]
+        place, [calls, [resolved(i, query) for i in group_items(query.get("groupClause", []))]]
     ):
         return None
     try:
@@ -64,9 +66,9 @@ async def split_aggregates(context: Context, candidate: Candidate) -> Split | No
     if context.options.isolated and reads_shards(without(finish, "withClause")):
         return None
     if not splitter.values:
-        splitter.column(expression("count(*)"))
+        splitter.column(aggregate("count(*)"))
     groups = [ordinal(position) for position in splitter.grouped]
-    on_shards = shard_query(query, splitter.values, groupClause=groups)
+    on_shards = shard_query(query, splitter.values, groupClause=groups, aggregated=True)
     columns = await context.describe(on_shards, on=place.shards[0])
 
     def restore(kind: str, fields: Tree) -> Tree | None:
@@ -98,7 +100,7 @@ def _sets_can_tell_twins_apart(query: Tree) -> bool:
     return has_sets and len(set(map(signature, values))) < len(values)
 
 
-def _function(call: Tree) -> str:
+def splittable_function(call: Tree) -> str:
     name = ".".join(strings(call.get("funcname", ()))).removeprefix("pg_catalog.")
     plain = (
         all(field in _PLAIN_CALL or field[0] == "_" for field in call)
@@ -119,7 +121,7 @@ async def _argument_types(
     context: Context, query: Tree, calls: list[Tree], shard: str
 ) -> dict[object, PgType]:
     """Only variance and its kin are split differently for each type."""
-    wanted = [call["args"][0] for call in calls if _function(call) in _SPREADS]
+    wanted = [call["args"][0] for call in calls if splittable_function(call) in _SPREADS]
     found = {signature(value): known for value in wanted if (known := _known_type(value))}
     if unknown := [value for value in wanted if signature(value) not in found]:
         columns = await context.describe(shard_query(query, unknown), on=shard)
@@ -134,11 +136,11 @@ def _members(item: Tree) -> str | None:
     return "content" if kind == "GroupingSet" else None
 
 
-def _group_items(items: list[Tree]) -> list[Tree]:
+def group_items(items: list[Tree]) -> list[Tree]:
     found = []
     for item in items:
         part = _members(item)
-        found += [item] if part is None else _group_items(unwrap(item)[1].get(part, []))
+        found += [item] if part is None else group_items(unwrap(item)[1].get(part, []))
     return found
 
 
@@ -148,9 +150,10 @@ class _Splitter:
         self.grouped: list[int] = []
         self._query = query
         self._block = query["_block"]
+        self._sources = own_sources(query)
         self._types = argument_types
         self._positions: dict[object, int] = {}
-        keys = [resolved(item, query) for item in _group_items(query.get("groupClause", []))]
+        keys = [resolved(item, query) for item in group_items(query.get("groupClause", []))]
         self._keys = {signature(key): self._group_by(key) for key in keys}
 
     def column(self, value: Tree) -> int:
@@ -182,7 +185,7 @@ class _Splitter:
         if kind == "A_Const" and "groupClause" in self._query and signature(node) in self._keys:
             if any("GroupingSet" in item for item in self._query["groupClause"]):
                 raise _NoPartialForm  # it is NULL in the sets that leave it out
-        if kind == "ColumnRef" and any(b.source.block is self._block for b in bindings(node)):
+        if kind == "ColumnRef" and any(b.source in self._sources for b in bindings(node)):
             raise _NoPartialForm
         return None
 
@@ -203,7 +206,7 @@ class _Splitter:
         )
 
     def _combine(self, call: Tree) -> Tree:
-        function = _function(call)
+        function = splittable_function(call)
         if not function:
             raise _NoPartialForm
         argument = call.get("args", [{}])[0]
@@ -211,7 +214,7 @@ class _Splitter:
 
         def partial(name: str, value: Tree = argument) -> Tree:
             return {
-                "FuncCall": expression(f"{name}($1)" if value else "count(*)", value)["FuncCall"]
+                "FuncCall": aggregate(f"{name}($1)" if value else "count(*)", value)["FuncCall"]
                 | condition
             }
 

@@ -1,0 +1,115 @@
+"""Sizes, from the EXPLAIN of one shard, scaled to all of them by their tables' statistics."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from asyncexec.errors import ShardError
+from asyncexec.nodes.arguments import Arg
+from asyncexec.planner.bound import TableSource, tables_in
+from asyncexec.planner.context import Context
+from asyncexec.planner.writer import Writer
+from asyncexec.postgres import messages, parameters
+from asyncexec.postgres.errand import answers
+from asyncexec.postgres.flight import Step
+from asyncexec.runtime.tasks import together
+from asyncexec.sql import quote
+from asyncexec.sql.deparse import deparse
+from asyncexec.sql.tree import Tree
+
+_SETTINGS = (("jit", "off"), ("max_parallel_workers_per_gather", "0"))
+_NO_PLAN = {"Plan Rows": 1000, "Plan Width": 32, "Total Cost": 100}
+# With at least this many values for each row, a column is taken to repeat none across shards.
+_NEARLY_UNIQUE = 0.9
+
+
+class Size(NamedTuple):
+    rows: float
+    row_bytes: float
+    work: float  # in PostgreSQL's units of cost
+
+
+class _Question(NamedTuple):
+    shard: str
+    scale: float
+    step: Step
+
+
+async def measure(
+    context: Context, queries: Sequence[Tree], columns: Sequence[tuple[TableSource, str]] = ()
+) -> tuple[list[Size], list[float]]:
+    """Each query's size, and how many different values each column has."""
+    sizes = [_ask_size(context, query) for query in queries]
+    counts = [_ask_values(context, *column) for column in columns]
+    by_shard: defaultdict[str, list[Step]] = defaultdict(list)
+    for question in sizes + counts:
+        by_shard[question.shard].append(question.step)
+    await together(_ask(context, shard, steps) for shard, steps in by_shard.items())
+    return (
+        [_size(context, query, asked) for query, asked in zip(queries, sizes, strict=True)],
+        [_values(*column, asked) for column, asked in zip(columns, counts, strict=True)],
+    )
+
+
+async def _ask(context: Context, shard: str, steps: list[Step]) -> None:
+    try:
+        async with context.errand(context.shards[shard], *_SETTINGS) as asking:
+            await asking.ask(*steps)
+    except ShardError:
+        pass  # any plan gives the right answer, or meets this error itself
+
+
+def _explain(sql: str, values: Sequence[messages.Parameter] = ()) -> Step:
+    return Step(messages.command(f"EXPLAIN (FORMAT JSON) {sql}", values))
+
+
+def _plan(question: _Question) -> dict[str, Any]:
+    plan: dict[str, Any] = answers(question.step)[0][0]["Plan"] if question.step.rows else _NO_PLAN
+    return plan
+
+
+def _sample(context: Context, sources: Sequence[TableSource]) -> tuple[str, float]:
+    """A shard that holds much of the largest table, and how many times more all hold."""
+    tables = [source.table for source in sources if source.sharded]
+    if not tables:
+        shards = [s for s in context.shards if all(s in t.table.relations for t in sources)]
+        return next(iter(shards), context.home.name), 1
+    table = max(tables, key=lambda t: (sum(r.estimated_rows for r in t.holders), len(t.holders)))
+    rows = {shard: relation.estimated_rows for relation, shard in table.holders.items()}
+    shard = max(rows, key=lambda name: rows[name] * (2 if name == context.home.name else 1))
+    return shard, sum(rows.values()) / rows[shard] if rows[shard] else len(rows)
+
+
+def _ask_size(context: Context, query: Tree) -> _Question:
+    shard, scale = _sample(context, list(tables_in(query)))
+    writer = Writer(context, "estimate")
+    sql = writer.write(deparse(query), context.shards[shard])
+    args = [(context.args or ())[a.number - 1] for a in writer.arguments if isinstance(a, Arg)]
+    values = parameters.encode(args, list(writer.arguments.values()))
+    return _Question(shard, scale, _explain(sql, values))
+
+
+def _size(context: Context, query: Tree, asked: _Question) -> Size:
+    plan = _plan(asked)
+    items = query.get("fromClause", ())
+    if len(items) == 1 and "RangeSubselect" in items[0]:
+        query = items[0]["RangeSubselect"]["subquery"]["SelectStmt"]
+    # The shards' groups may be the same ones, and a limit holds for all of them together.
+    reduces = query["_block"].aggregated or query.keys() & {"distinctClause", "limitCount"}
+    scale = 1 if reduces and context.places.of_query(query) is None else asked.scale
+    return Size(plan["Plan Rows"] * scale, plan["Plan Width"], plan["Total Cost"] * asked.scale)
+
+
+def _ask_values(context: Context, source: TableSource, name: str) -> _Question:
+    shard, scale = _sample(context, [source])
+    relation = source.table.relations[shard]
+    table = quote.qualified(relation.schema, relation.name)
+    sql = f"SELECT DISTINCT {quote.identifier(source.real_names[name])} FROM {table}"
+    return _Question(shard, scale, _explain(sql))
+
+
+def _values(source: TableSource, name: str, asked: _Question) -> float:
+    plan = _plan(asked)
+    values, rows = plan["Plan Rows"], plan.get("Plans", [plan])[0]["Plan Rows"]
+    disjoint = source.real_names[name] == source.table.key or values >= _NEARLY_UNIQUE * rows
+    return float(values * (asked.scale if disjoint else 1))

@@ -1,0 +1,56 @@
+"""Moves a condition on a subquery's output to its input, before it groups or joins its rows."""
+
+from asyncexec.planner.bound import (
+    Term,
+    has_note,
+    outer_terms,
+    outputs,
+    resolved,
+    signature,
+    substitute,
+)
+from asyncexec.planner.conditions import may_fail
+from asyncexec.planner.context import Context
+from asyncexec.planner.joins.qualify import qualified
+from asyncexec.planner.joins.units import Unit
+from asyncexec.sql.tree import Tree, conjunction, conjuncts, walk
+
+_BARRIERS = frozenset({"limitCount", "limitOffset", "branches", "valuesLists", "withClause"})
+
+
+def can_restrict(unit: Unit, term: Term) -> bool:
+    """Whether a condition on the column would be applied on the shards."""
+    if unit.subquery is None:
+        return True
+    return unit.place is not None or can_push(unit.subquery, term)
+
+
+def pushed_down(context: Context, fields: Tree, conditions: list[Tree]) -> tuple[Tree, list[Tree]]:
+    """The subquery of a RangeSubselect with the conditions that it can take, and the others."""
+    query, source = fields["subquery"]["SelectStmt"], fields["_source"]
+
+    def moves(condition: Tree) -> bool:
+        passes = all(can_push(fields, term) for term in outer_terms(condition))
+        # Below, it would see rows that a join or HAVING would have removed first.
+        return passes and not has_note(condition, "_volatile") and not may_fail(condition)
+
+    moved = list(filter(moves, conditions))
+    if not moved or (inner := qualified(context, query)) is None:
+        return query, conditions
+    values = {(source, n): value for n, value in zip(source.names, outputs(inner), strict=True)}
+    where = conjunction(conjuncts(inner.get("whereClause")) + substitute(moved, values))
+    return inner | {"whereClause": where}, [part for part in conditions if not moves(part)]
+
+
+def can_push(fields: Tree, term: Term) -> bool:
+    query, source = fields["subquery"]["SelectStmt"], fields["_source"]
+    block, groups = query["_block"], query.get("groupClause", ())
+    if block.windowed or query.keys() & _BARRIERS or query.get("distinctClause", [{}]) != [{}]:
+        return False
+    if term[0] is not source or any("GroupingSet" in item for item in groups):
+        return False
+    value = outputs(query)[source.names.index(term[1])]
+    if block.aggregated and signature(value) not in {signature(resolved(i, query)) for i in groups}:
+        return False
+    unmovable = any(kind in ("SubLink", "CollateClause") for kind, _ in walk(value))
+    return not ("A_Const" in value or unmovable or has_note(outputs(query), "_volatile", "_set"))

@@ -1,0 +1,261 @@
+"""Chooses the order and the methods of a graph's joins, by what they would cost in microseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from asyncexec.planner.bound import Term, has_note
+from asyncexec.planner.context import Context
+from asyncexec.planner.joins.origins import compare_alike
+from asyncexec.planner.joins.push_down import can_restrict
+from asyncexec.planner.joins.sizes import Sizes
+from asyncexec.planner.sending import routable_keys
+
+# Measured on loopback, for both ends together. Only their ratios matter.
+_STAGE = 2000.0  # waiting for one statement before the next can start
+_RECEIVE_ROW, _RECEIVE_VALUE, _RECEIVE_BYTE = 0.15, 0.05, 0.003
+_SEND_ROW, _SEND_VALUE, _SEND_BYTE = 0.2, 0.2, 0.01
+_JOIN_ROW = 0.1
+_INDEX_PROBE = 1.5
+_SCATTERED_READING = 4  # how many times more a row costs by an index than in a scan
+_UNIT_OF_WORK = 5.0  # one of PostgreSQL's units of cost
+_NEVER = 1e15
+_KEPT_OF_EACH_SIZE = 40  # which is every set of up to seven units
+
+# A plan is given up only if its estimate proves this many times too low.
+_SURPRISE = 4
+MIN_LIMIT_ROWS = 1000
+# With fewer rows to save, a filter is not worth planning.
+MIN_FILTERED_ROWS = 5000
+
+
+@dataclass(frozen=True)
+class OnShards:
+    """One unit, joined where it lies to the rows of `sent`, in that order."""
+
+    members: int
+    cost: float
+    unit: int
+    sent: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True)
+class Here:
+    """A join of rows that have been brought here. If it is not inner, `first` is preserved.
+
+    With `filtered`, one of the two, only that unit's rows with the other's keys are brought: as
+    planned if `waits`, or else only should the keys prove few.
+    """
+
+    members: int
+    cost: float
+    first: Step
+    second: Step
+    filtered: OnShards | None = None
+    waits: bool = False
+
+
+Step = OnShards | Here
+
+
+class Search:
+    def __init__(self, context: Context, sizes: Sizes, *, reduces: bool) -> None:
+        """If the query `reduces` its rows, few of them need leave the shards."""
+        self._context = context
+        self._sizes = sizes
+        self._units = sizes.units
+        self._reduces = reduces
+        self._routable = [
+            routable_keys(context, unit.place, unit.items) if unit.place else {}
+            for unit in sizes.units
+        ]
+        self._keys = cache(sizes.keys)
+        self._needs = cache(sizes.needs)
+        self.filter_keys = cache(self._filter_keys)
+
+    def best(self) -> Step:
+        leaves = [OnShards(1 << i, self._work(i), i) for i in range(len(self._units))]
+        here: dict[int, Step] = {leaf.members: leaf for leaf in leaves}
+        lying = {leaf.members: [leaf] * self._can_be_sent_to(leaf.unit) for leaf in leaves}
+        by_size = [[], list(here)]
+        finished: list[Step] = list(leaves)
+        for size in range(2, len(leaves) + 1):
+            found: dict[int, dict[int | None, Step]] = {}
+            for first, second in self._pairs(by_size, size):
+                best = found.setdefault(first | second, {})
+                steps: list[Step] = [self._sending(step, here[second]) for step in lying[first]]
+                for step in (*steps, *self._joining(here[first], here[second])):
+                    where = step.unit if isinstance(step, OnShards) else None
+                    if where not in best or step.cost < best[where].cost:
+                        best[where] = step
+            for members, best in found.items():
+                finished = list(best.values())
+                here[members] = min(finished, key=self._delivered)
+                lying[members] = [step for step in finished if isinstance(step, OnShards)]
+            by_size.append(
+                sorted(found, key=lambda m: self._delivered(here[m]))[:_KEPT_OF_EACH_SIZE]
+            )
+        return min(finished, key=self._finished)
+
+    def max_sent_rows(self, step: OnShards, sent: Step) -> int:
+        """Past this many, it would be cheaper to bring the unit's rows here."""
+        unit = 1 << step.unit
+        even = self._receiving(unit) / (
+            self._send_row(sent.members) * self._copies(sent.members, step.unit)
+        )
+        return self._limit(even, sent.members)
+
+    def max_filtering_rows(self, keys: Step, unit: int) -> int:
+        """Past this many, it would be cheaper to bring all the unit's rows."""
+        rows = self._sizes.rows(keys.members)
+        each = self._looking_up(keys.members, unit, 1) - self._looking_up(keys.members, unit, 0)
+        saved = (
+            self._receiving(1 << unit) + self._work(unit) - self._looking_up(keys.members, unit, 0)
+        )
+        even = saved / max(each, _SEND_ROW) * rows / self.key_count(keys.members, unit)
+        return round(max(even, 0))
+
+    def limit_for_a_planned_filter(self, keys: Step, unit: int) -> int:
+        return self._limit(self.max_filtering_rows(keys, unit), keys.members)
+
+    def is_indexed(self, pairs: list[tuple[Term, Term]]) -> bool:
+        attributes = (self._sizes.origins.attribute(term) for _, term in pairs)
+        return any(attribute and attribute.leads_an_index for attribute in attributes)
+
+    def _limit(self, even: float, members: int) -> int:
+        return round(max(even, _SURPRISE * self._sizes.rows(members), MIN_LIMIT_ROWS))
+
+    def _pairs(self, by_size: list[list[int]], size: int) -> Iterator[tuple[int, int]]:
+        for part in range(1, size):
+            for first in by_size[part]:
+                if part == 1 and self._sizes.kind(first) != "inner":
+                    continue
+                for second in by_size[size - part]:
+                    if not first & second and (
+                        self._sizes.kind(second) == "inner"
+                        or not self._needs(second.bit_length() - 1) & ~first
+                    ):
+                        yield first, second
+
+    def _can_be_sent_to(self, position: int) -> bool:
+        unit, context = self._units[position], self._context
+        allowed = context.may_send_rows and context.allows("broadcast")
+        return allowed and unit.place is not None and self._units[-1].kind != "full"
+
+    def _sending(self, step: OnShards, sent: Step) -> OnShards:
+        sizes, members = self._sizes, step.members | sent.members
+        rows = sizes.rows(sent.members)
+        cost = step.cost + self._delivered(sent) + (0 if step.sent else _STAGE)
+        cost += rows * self._send_row(sent.members) * self._copies(sent.members, step.unit)
+        if not step.sent and self._sizes.kind(sent.members) in ("inner", "semi"):
+            cost -= self._work(step.unit) - self._work_for_keys(sent.members, step.unit, rows)
+        cost += _JOIN_ROW * sizes.rows(members)
+        return OnShards(members, cost, step.unit, (*step.sent, sent))
+
+    def _joining(self, first: Step, second: Step) -> Iterator[Here]:
+        sizes, members = self._sizes, first.members | second.members
+        rows = [sizes.rows(side) for side in (first.members, second.members, members)]
+        pairs = sum(rows) if self._keys(first.members, second.members) else rows[0] * rows[1]
+        plain = self._delivered(first) + self._delivered(second) + _JOIN_ROW * pairs
+        plain += 0 if self._context.allows("hash_join") else _NEVER
+        spare = None
+        for keys, other in ((first, second), (second, first)):
+            preserved = other is first and self._sizes.kind(second.members) not in ("inner", "semi")
+            if isinstance(other, OnShards) and not other.sent and not preserved:
+                if self.filter_keys(keys.members, other.unit):
+                    count = self.key_count(keys.members, other.unit)
+                    cost = self._delivered(keys) + self._looking_up(keys.members, other.unit, count)
+                    cost += _JOIN_ROW * (sizes.rows(keys.members) + rows[2])
+                    yield Here(members, cost, first, second, other, waits=True)
+                    if sizes.rows(other.members) >= max(
+                        sizes.rows(keys.members), MIN_FILTERED_ROWS
+                    ):
+                        spare = other
+        yield Here(members, plain, first, second, spare)
+
+    def _filter_keys(self, members: int, position: int) -> list[tuple[Term, Term]]:
+        """The keys of a set by which a unit can be filtered on its shards."""
+        context, unit, origins = self._context, self._units[position], self._sizes.origins
+        if (
+            not (context.may_send_rows and context.allows("lookup"))
+            or self._units[-1].kind == "full"
+        ):
+            return []
+        if has_note([unit.items, unit.filters], "_volatile"):
+            return []
+        found = {
+            theirs: (ours, theirs)
+            for ours, theirs in self._keys(members, 1 << position)
+            if origins.table_column(theirs)
+            and compare_alike(
+                origins.type_of(ours) or origins.type_of(theirs), origins.type_of(theirs)
+            )
+            and can_restrict(unit, theirs)
+        }
+        return list(found.values())
+
+    def key_count(self, members: int, position: int) -> float:
+        pairs = self.filter_keys(members, position)
+        values = self._sizes.matching([(ours, ours) for ours, _ in pairs])
+        return max(min(self._sizes.rows(members), values), 1)
+
+    def matches(self, members: int, position: int, keys: float) -> float:
+        pairs = [(theirs, theirs) for _, theirs in self._keys(members, 1 << position)]
+        return self._sizes.rows(1 << position) * min(keys / self._sizes.matching(pairs), 1)
+
+    def _looking_up(self, members: int, position: int, keys: float) -> float:
+        width = len(self.filter_keys(members, position))
+        sending = keys * (_SEND_ROW + _SEND_VALUE * width) * self._copies(members, position)
+        receiving = self.matches(members, position, keys) * self._receive_row(1 << position)
+        return _STAGE + sending + self._work_for_keys(members, position, keys) + receiving
+
+    def _work(self, position: int) -> float:
+        return _UNIT_OF_WORK * self._sizes.work(position)
+
+    def _work_for_keys(self, members: int, position: int, keys: float) -> float:
+        if not self.is_indexed(self._keys(members, 1 << position)):
+            return self._work(position)
+        probes = keys * self._copies(members, position) * _INDEX_PROBE
+        share = self.matches(members, position, keys) / self._sizes.rows(1 << position)
+        return min(self._work(position), probes + _SCATTERED_READING * share * self._work(position))
+
+    def _copies(self, members: int, position: int) -> int:
+        """How many shards each row of a set would be sent to."""
+        place = self._units[position].place
+        if any(
+            theirs in self._routable[position] for _, theirs in self._keys(members, 1 << position)
+        ):
+            return 1
+        return (
+            len(self._context.shards) if place is None else len(place.shards) if place.spread else 1
+        )
+
+    def _send_row(self, members: int) -> float:
+        sizes = self._sizes
+        return (
+            _SEND_ROW
+            + _SEND_VALUE * len(sizes.needed(members))
+            + _SEND_BYTE * sizes.row_bytes(members)
+        )
+
+    def _receive_row(self, members: int) -> float:
+        sizes = self._sizes
+        values = _RECEIVE_VALUE * len(sizes.needed(members))
+        return _RECEIVE_ROW + values + _RECEIVE_BYTE * sizes.row_bytes(members)
+
+    def _receiving(self, members: int) -> float:
+        return self._sizes.rows(members) * self._receive_row(members)
+
+    def _delivered(self, step: Step) -> float:
+        return step.cost + (self._receiving(step.members) if isinstance(step, OnShards) else 0)
+
+    def _finished(self, step: Step) -> float:
+        if not self._reduces:
+            return self._delivered(step)
+        rows = self._sizes.rows(step.members)
+        if isinstance(step, OnShards):
+            return step.cost + _JOIN_ROW * rows
+        # Not every expression can be computed here, so the rows may have to go to a server.
+        return step.cost + (_STAGE + rows * self._send_row(step.members)) / 2

@@ -1,0 +1,176 @@
+"""How many rows and bytes each set of a graph's units gives. A set is a mask of their positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from asyncexec.nodes.base import estimated_rows
+from asyncexec.planner.bound import Term, has_note, outer_terms, substitute
+from asyncexec.planner.conditions import equalities
+from asyncexec.planner.estimates import Size, measure
+from asyncexec.planner.joins.graph import Graph
+from asyncexec.planner.joins.origins import Origins
+from asyncexec.planner.joins.units import JoinKind
+from asyncexec.planner.pieces import column_of, new_query
+from asyncexec.sql.tree import Tree
+
+_UNKNOWN_SELECTIVITY = 1 / 3
+_LEAST_UNMATCHED = 0.1
+_BYTES_OF_A_VALUE = 8
+
+
+class Link(NamedTuple):
+    """A condition, and the units that it needs. If it is part of an ON, `of` is that unit."""
+
+    condition: Tree
+    members: int
+    of: int | None
+    equal: tuple[Term, Term] | None
+
+
+def positions(members: int) -> Iterator[int]:
+    return (position for position in range(members.bit_length()) if members >> position & 1)
+
+
+class Sizes:
+    def __init__(self, graph: Graph, wanted: list[Term]) -> None:
+        """`wanted` are the columns that are used once all the units are joined."""
+        self.units = graph.units
+        self.all = (1 << len(graph.units)) - 1
+        self.origins = Origins([unit.items for unit in graph.units])
+        self._graph = graph
+        self._owners = {source: i for i, unit in enumerate(graph.units) for source in unit.sources}
+        self.links = [self._link(part, None) for part in graph.conditions]
+        self.links += (self._link(p, i) for i, unit in enumerate(graph.units) for p in unit.on)
+        self._users = dict.fromkeys(wanted, ~0)
+        for link in self.links:
+            for term in outer_terms(link.condition):
+                self._users[term] = self._users.get(term, 0) | link.members
+        self._sizes: list[Size] = []
+        self._values: dict[Term, float] = {}
+        self.rows = cache(self._rows)
+        self.needed = cache(self._needed)
+
+    async def estimate(self) -> None:
+        asked = [i for i, unit in enumerate(self.units) if unit.piece is None]
+        keys = {
+            term: column
+            for link in self.links
+            for term in link.equal or ()
+            if (column := self.origins.table_column(term))
+        }
+        queries = [self._query(position) for position in asked]
+        sizes, values = await measure(self._graph.context, queries, list(keys.values()))
+        found = dict(zip(asked, sizes, strict=True))
+        for position, unit in enumerate(self.units):
+            if piece := unit.piece:
+                width = _BYTES_OF_A_VALUE * len(self.needed(1 << position))
+                found[position] = Size(estimated_rows(piece.node) or 1, width, 0)
+        self._sizes = [found[position] for position in range(len(self.units))]
+        self._values = dict(zip(keys, values, strict=True))
+
+    def owner(self, term: Term) -> int:
+        return self._owners[term[0]]
+
+    def kind(self, members: int) -> JoinKind:
+        """How a set is joined to others."""
+        return self.units[members.bit_length() - 1].kind if members.bit_count() == 1 else "inner"
+
+    def work(self, position: int) -> float:
+        return self._sizes[position].work
+
+    def values(self, term: Term) -> float:
+        """How many different ones it has, before any filter."""
+        return max(self._values.get(term) or self._sizes[self.owner(term)].rows, 1)
+
+    def row_bytes(self, members: int) -> float:
+        owners = map(self.owner, self.needed(members))
+        return sum(self._sizes[i].row_bytes / len(self.needed(1 << i)) for i in owners)
+
+    def needs(self, position: int) -> int:
+        """The units that one which is not inner must be joined after."""
+        members = 0
+        for link in self.links:
+            members |= link.members if link.of == position else 0
+        return members & ~(1 << position)
+
+    def between(self, first: int, second: int) -> list[Link]:
+        """The conditions that can be applied once the two sets are joined, and no sooner."""
+        both = first | second
+        return [
+            link
+            for link in self.links
+            if not link.members & ~both and link.members & first and link.members & second
+        ]
+
+    def keys(self, first: int, second: int) -> list[tuple[Term, Term]]:
+        """The equal columns by which the two sets are joined, that of `first` before the other."""
+        outer = {self.kind(first), self.kind(second)} != {"inner"}
+        found = []
+        for link in self.between(first, second):
+            if link.equal and (link.of is not None) == outer:
+                a, b = link.equal if first >> self.owner(link.equal[0]) & 1 else link.equal[::-1]
+                if first >> self.owner(a) & 1 and second >> self.owner(b) & 1:
+                    found.append((a, b))
+        return found
+
+    def matching(self, pairs: list[tuple[Term, Term]]) -> float:
+        """How many combinations of values the equalities choose among."""
+        counts = [max(self.values(a), self.values(b)) for a, b in pairs]
+        owners = {self.owner(term) for pair in pairs for term in pair}
+        # Several columns of one key are seldom independent.
+        most = max([self._sizes[owner].rows for owner in owners] + counts, default=1)
+        return min(math.prod(counts), most)
+
+    def _link(self, condition: Tree, of: int | None) -> Link:
+        members = 0 if of is None else 1 << of
+        for term in outer_terms(condition):
+            members |= 1 << self.owner(term)
+        if of is None and (has_note(condition, "_volatile") or self.units[-1].kind == "full"):
+            members = self.all
+        elif members.bit_count() == 1:
+            # It concerns an outer-joined unit alone, so it is applied with or after that join.
+            members |= self._anchor_of(members.bit_length() - 1)
+        equal = next(equalities([condition]), None)
+        crosses = equal and self.owner(equal[0]) != self.owner(equal[1])
+        return Link(condition, members or self.all, of, equal if crosses else None)
+
+    def _anchor_of(self, position: int) -> int:
+        others = (self.owner(term) for term in outer_terms(self.units[position].on))
+        return 1 << next((other for other in others if other != position), 0)
+
+    def _query(self, position: int) -> Tree:
+        unit = self.units[position]
+        values = [column_of(term) for term in self.needed(1 << position)]
+        return new_query(*substitute([values, unit.items, unit.filters], unit.computed))
+
+    def _needed(self, members: int) -> list[Term]:
+        return [
+            term
+            for term, users in self._users.items()
+            if members >> self.owner(term) & 1 and users & ~members
+        ]
+
+    def _rows(self, members: int) -> float:
+        if members.bit_count() == 1:
+            return max(self._sizes[members.bit_length() - 1].rows, 1)
+        rows, joined = 1.0, 0
+        for position in sorted(positions(members), key=lambda i: self.units[i].kind != "inner"):
+            own, kind = self.rows(1 << position), self.units[position].kind
+            # Of columns that are all equal, a new one need only be compared with one.
+            pairs = list({b: (a, b) for a, b in self.keys(joined, 1 << position)}.values())
+            matches = own / self.matching(pairs)
+            if kind in ("semi", "anti"):
+                matched = min(matches, 1)
+                rows *= matched if kind == "semi" else max(1 - matched, _LEAST_UNMATCHED)
+            else:
+                rows *= matches if kind == "inner" else max(matches, 1)
+            others = self.between(joined, 1 << position)
+            rows *= _UNKNOWN_SELECTIVITY ** sum(
+                link.of is None and (link.equal is None or kind != "inner") for link in others
+            )
+            joined |= 1 << position
+        return max(rows, 1)

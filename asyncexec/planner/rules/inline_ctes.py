@@ -1,0 +1,45 @@
+"""A common table expression becomes a subquery if it is used once, and is shared if not."""
+
+from collections import Counter
+
+from asyncexec.nodes.base import note_estimate
+from asyncexec.planner.bound import Cte, has_note
+from asyncexec.planner.context import Context
+from asyncexec.planner.estimates import measure
+from asyncexec.planner.pieces import Plan, piece_query, subquery_item
+from asyncexec.planner.type_names import can_be_sent
+from asyncexec.planner.writer import Piece
+from asyncexec.sql.tree import Tree, transform, walk, without
+
+
+async def inline_ctes(context: Context, query: Tree, plan: Plan) -> Tree | None:
+    """For a query that can run by itself."""
+    definitions = [node["CommonTableExpr"] for node in query["withClause"]["ctes"]]
+    if any(d["_cte"].recursive or d["_cte"].names is None for d in definitions):
+        return None
+    uses = Counter(fields["_cte"] for kind, fields in walk(query) if kind == "RangeVar")
+    bodies: dict[Cte, Tree | Piece] = {}
+
+    def replace(kind: str, fields: Tree) -> Tree | None:
+        if kind != "RangeVar" or fields["_cte"] not in bodies:
+            return None
+        body, source = bodies[fields["_cte"]], fields["_source"]
+        if isinstance(body, Piece):
+            body = piece_query(body, source.names, context.new_alias("cte"))
+        return subquery_item(body, source)
+
+    for definition in definitions:
+        body = transform(definition["ctequery"]["SelectStmt"], replace)
+        once = definition["ctematerialized"] == "CTEMaterializeAlways" or has_note(
+            body, "_volatile"
+        )
+        if once or uses[definition["_cte"]] > 1:
+            piece = await plan(body)
+            if not all(can_be_sent(column.type) for column in piece.columns):
+                return None
+            [size], _ = await measure(context, [body])
+            note_estimate(piece.node, size.rows)
+            body = context.sharing.share(piece)
+        bodies[definition["_cte"]] = body
+    inlined: Tree = transform(without(query, "withClause"), replace)
+    return inlined
