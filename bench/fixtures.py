@@ -65,17 +65,22 @@ class Fixtures:
         return await self.cluster.create_database(name, ";".join(script))
 
 
-def duckdb_over(dsns, tables):
+def load_extension(connection, name):
+    (extension,) = files(f"duckdb_extension_{name}").rglob(f"{name}.duckdb_extension")
+    connection.load_extension(str(extension))
+
+
+def duckdb_over(dsns, tables, replicated=()):
     """A DuckDB connection in which each of `tables` is a view of all the shards."""
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    package = files("duckdb_extension_postgres_scanner")
-    (extension,) = package.rglob("postgres_scanner.duckdb_extension")
-    connection.load_extension(str(extension))
+    load_extension(connection, "postgres_scanner")
     for number, dsn in enumerate(dsns):
         connection.execute(f"ATTACH '{dsn}' AS s{number} (TYPE postgres, READ_ONLY)")
     for table in tables:
         union = " UNION ALL ".join(f"SELECT * FROM s{n}.{table}" for n in range(len(dsns)))
         connection.execute(f"CREATE VIEW {table} AS {union}")
+    for table in replicated:
+        connection.execute(f"CREATE VIEW {table} AS SELECT * FROM s0.{table}")
     return connection
 
 

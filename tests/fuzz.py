@@ -6,29 +6,44 @@ import asyncpg
 import uvloop
 
 import asyncexec
-from asyncexec.planner.reduce import RULES
+from asyncexec.planner.reduce import JOIN_METHODS, RULES
 from asyncexec.testing import Cluster
 from tests.conftest import SCHEMA, keep_shard
 from tests.random_queries import random_query
-from tests.sql_support import PLACED, disagreement, oracle_answer, without_rules
+from tests.sql_support import PLACED, disagreement, forcing, oracle_answer, without_rules
 
 # Few orders, so that time goes on many queries and not on many rows.
 SMALL = SCHEMA + "DELETE FROM orders WHERE id > 400;"
+SPILLING_BYTES = 64 << 10
+
+
+# Each is the options of `connect`, and the rules that are off.
+VARIANTS = {
+    **{f"without {rule}": ({}, [rule]) for rule in RULES},
+    **{f"forcing {method}": ({}, forcing(method)) for method in JOIN_METHODS},
+    "with no evaluator": ({"evaluator": False}, []),
+    "spilling": ({"memory_limit": SPILLING_BYTES}, forcing("hash_join")),
+    "with little room to send": ({"memory_limit": SPILLING_BYTES, "pool_size": 1}, []),
+}
+# Half the turns go to the last six.
+TURNS = [*VARIANTS, *[*VARIANTS][-6:] * 2]
 
 
 async def faults(dsns, oracle, seeds):
-    """Each query runs with all rules on, and again with one of them off, each in its turn."""
-    async with (
-        asyncexec.connect(dsns, **PLACED) as executor,
-        asyncexec.connect(dsns, **PLACED) as lame,
-    ):
-        for seed in seeds:
-            sql, rule = random_query(seed), RULES[seed % len(RULES)]
-            expected = await oracle_answer(oracle, sql)
-            if fault := await disagreement(executor, expected, sql):
-                yield f"seed {seed}: {fault}"
-            elif fault := await disagreement(without_rules(lame, rule), expected, sql):
-                yield f"seed {seed} without {rule}: {fault}"
+    """Each query runs as it would for anyone, and again in one of the variants, each in its turn."""
+    async with asyncexec.connect(dsns, **PLACED) as executor:
+        for turn, name in enumerate(TURNS):
+            options, rules = VARIANTS[name]
+            async with asyncexec.connect(dsns, **PLACED, **options) as variant:
+                without_rules(variant, *rules)
+                for seed in (seed for seed in seeds if seed % len(TURNS) == turn):
+                    sql = random_query(seed)
+                    expected = await oracle_answer(oracle, sql)
+                    may_refuse = "evaluator" in options
+                    if fault := await disagreement(executor, expected, sql):
+                        yield f"seed {seed}: {fault}"
+                    elif fault := await disagreement(variant, expected, sql, may_refuse=may_refuse):
+                        yield f"seed {seed} {name}: {fault}"
 
 
 async def run(cluster, seeds):

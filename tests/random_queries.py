@@ -39,6 +39,7 @@ class Generator:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.aliases = 0
+        self.ctes = []
 
     def pick(self, *options):
         chosen = self.rng.choice(options)
@@ -83,43 +84,118 @@ class Generator:
             lambda: f"({of(self.pick(*KINDS))} IS {self.pick('', 'NOT ')}NULL)",
         )
 
-    def source(self, depth):
-        """An item of FROM, its columns by kind, and the column to join it by."""
+    def alias(self):
         self.aliases += 1
-        alias = f"t{self.aliases}"
-        if depth and self.maybe(0.3):
-            kinds = ["int", self.pick(*KINDS)]
-            columns = {"int": [f"{alias}.c0"]}
-            columns.setdefault(kinds[1], []).append(f"{alias}.c1")
-            return f"({self.query(kinds, depth - 1)}) {alias}", columns, f"{alias}.c0"
-        name = self.pick(*TABLES, "orders", "customers", "products")
-        columns = {kind: [f"{alias}.{c}" for c in names] for kind, names in TABLES[name].items()}
+        return f"t{self.aliases}"
+
+    def table(self, *names):
+        """An item of FROM, its columns by kind, and the column to join it by."""
+        name, alias = self.pick(*names or (*TABLES, "orders", "customers", "products")), self.alias()
+        columns = {kind: [f"{alias}.{c}" for c in own] for kind, own in TABLES[name].items()}
         key = KEYS.get(name, "id")
+        if name == "orders" and self.maybe(0.5):
+            key = self.pick("product_id", "id")
         return f"{name} {alias}", columns, f"{alias}.{key}" if key else f"length({alias}.name)"
 
-    def rows(self, depth):
+    def named(self, text, kind):
+        alias = self.alias()
+        columns = merged({"int": [f"{alias}.c0"]}, {kind: [f"{alias}.c1"]})
+        return f"{text} {alias}", columns, f"{alias}.c0"
+
+    def source(self, depth):
+        if self.ctes and self.maybe(0.5):
+            return self.named(*self.pick(*self.ctes))
+        if depth and self.maybe(0.3):
+            kind = self.pick(*KINDS)
+            return self.named(f"({self.query(['int', kind], depth - 1)})", kind)
+        return self.table()
+
+    def partner(self, fans_out):
+        """Something to join to. Unless it `fans_out`, it has one row for a key."""
+        if fans_out and self.maybe(0.3):
+            return self.table("orders", "paid_orders", "countries")
+        text, columns, key = self.table("customers", "products", "customers", "products", "nothing")
+        choice = self.rng.random()
+        if choice < 0.15:
+            text, columns, key = self.table("orders")
+            kind = self.pick("int", "numeric", "text")
+            value = self.aggregate(kind, columns)
+            return self.named(f"(SELECT {key} AS c0, {value} AS c1 FROM {text} GROUP BY 1)", kind)
+        if choice < 0.3:
+            other, more, theirs = self.table("customers", "products", "nothing")
+            join = self.pick("JOIN", "LEFT JOIN", "FULL JOIN")
+            text, columns = f"({text} {join} {other} ON {key} = {theirs})", merged(columns, more)
+            if self.maybe(0.5):
+                kind = self.pick("int", "text")
+                values = f"{key} AS c0, {self.value(kind, columns, 1)} AS c1"
+                return self.named(f"(SELECT {values} FROM {text})", kind)
+        return text, columns, key
+
+    def correlated(self, columns, key):
+        """The FROM and WHERE of a subquery, and its columns."""
+        text, own, inner_key = self.table()
+        if self.maybe(0.15):
+            other, more, theirs = self.partner(False)
+            text += f" JOIN {other} ON {self.pick(inner_key, *own.get('int', ()))} = {theirs}"
+            own = merged(own, more)
+        outer = self.pick(key, key, *columns.get("int", ()))
+        link = self.pick(*[f"{inner_key} = {outer}"] * 6, f"{inner_key} BETWEEN {outer} AND 9")
+        seen = merged(own, columns) if self.maybe(0.25) else own
+        test = f" AND {self.value('bool', seen, 1)}" if self.maybe(0.6) else ""
+        return f"FROM {text} WHERE {link}{test}", own
+
+    def subquery_value(self, kind, columns, key):
+        rows, own = self.correlated(columns, key)
+        if kind == "bool" and self.maybe(0.7):
+            test = f"{self.value('int', columns, 0)} {self.pick('IN', 'NOT IN', '> ANY', '<= ALL')}"
+            listed = f"({test} (SELECT {self.value('int', own, 1)} {rows}))"
+            return self.pick(listed, f"EXISTS (SELECT {rows})", f"NOT EXISTS (SELECT {rows})")
+        first = f"SELECT {self.value(kind, own, 1)} {rows} ORDER BY 1 LIMIT 1"
+        return f"({self.pick(first, *[f'SELECT {self.aggregate(kind, own)} {rows}'] * 2)})"
+
+    def lateral(self, columns, key):
+        rows, own = self.correlated(columns, key)
+        kind = self.pick(*KINDS)
+        grouped = self.maybe(0.3)
+        values = [self.aggregate(k, own) if grouped else self.value(k, own, 1) for k in ("int", kind)]
+        ending = f" ORDER BY 1 DESC, 2 LIMIT {self.pick('1', '2', '2 OFFSET 1')}"
+        query = f"SELECT {values[0]} AS c0, {values[1]} AS c1 {rows}{self.pick('', ending, ending)}"
+        return self.named(f"LATERAL ({query})", kind)
+
+    def joins(self, depth):
         text, columns, key = self.source(depth)
-        if self.maybe(0.3):
-            name = self.pick("customers", "products", "countries", "nothing")
-            self.aliases += 1
-            alias = f"t{self.aliases}"
-            theirs = f"length({alias}.name)" if name == "countries" else f"{alias}.id"
-            for kind, names in TABLES[name].items():
-                columns[kind] = columns.get(kind, []) + [f"{alias}.{c}" for c in names]
-            extra = f" AND {self.value('bool', columns, 1)}" if self.maybe(0.4) else ""
-            join = self.pick("JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN")
-            text += f" {join} {name} {alias} ON {key} = {theirs}{extra}"
+        for number in range(self.pick(0, 0, 0, 1, 1, 2, 3, 4) // (1 if depth else 2)):
+            if self.maybe(0.12):
+                other, more, _ = self.lateral(columns, key)
+                text += f" {self.pick('JOIN', 'LEFT JOIN')} {other} ON true"
+                columns = merged(columns, more)
+                continue
+            other, more, theirs = self.partner(fans_out=number < 2)
+            ours = self.pick(key, key, lambda known=columns: self.value("int", known, 1))
+            ours = ours if "." in ours else key
+            columns = merged(columns, more)
+            extra = f" AND {self.value('bool', columns, 1)}" if self.maybe(0.3) else ""
+            join = self.pick(*["JOIN"] * 3, "LEFT JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN")
+            ours = key if join == "FULL JOIN" else ours  # which needs a plain equality
+            text += f" {join} {other} ON {ours} = {theirs}{extra}"
+        return text, columns, key
+
+    def rows(self, depth):
+        text, columns, key = self.joins(depth)
         conditions = [self.value("bool", columns) for _ in range(self.pick(0, 1, 1))]
         if self.maybe(0.2):
             conditions.append(f"{key} IN ({self.rng.randrange(20)}, {self.rng.randrange(20)})")
-        if depth and self.maybe(0.25):
-            inner, inner_columns, inner_key = self.source(0)
+        while depth and self.maybe(0.3):
+            inner, inner_columns, _ = self.source(0)
             test = self.value("bool", inner_columns, 1)
+            compared = self.pick("int", "numeric")
             conditions.append(
                 self.pick(
                     lambda: f"{key} {self.pick('IN', 'NOT IN')} ({self.query(['int'], depth - 1)})",
-                    f"{self.pick('', 'NOT ')}EXISTS (SELECT FROM {inner} "
-                    f"WHERE {inner_key} = {key} AND {test})",
+                    *[lambda: self.subquery_value("bool", columns, key)] * 2,
+                    f"({self.subquery_value('bool', columns, key)} OR {key} < 9)",
+                    f"{self.value(compared, columns, 0)} >= "
+                    + self.subquery_value(compared, columns, key),
                     f"{key} < (SELECT count(*) FROM {inner} WHERE {test})",
                 )
             )
@@ -147,8 +223,9 @@ class Generator:
     def select(self, kinds, depth):
         rows, columns, key = self.rows(depth)
         values = [key if k == "int" and self.maybe(0.3) else self.value(k, columns) for k in kinds]
-        tail = ""
+        tail, grouped, visible = "", [], columns
         if self.maybe(0.5):
+            visible = None
             grouped = [
                 i for i, v in enumerate(values) if "t" in v and "." in v and self.maybe(0.45)
             ]
@@ -158,12 +235,17 @@ class Generator:
             ]
             if grouped:
                 keys = ", ".join(self.pick(str(i + 1), values[i]) for i in grouped)
+                if key in (values[i] for i in grouped) and key.startswith("t"):
+                    visible = {"int": [key]}
                 tail = f" GROUP BY {keys}" if self.maybe(0.85) else f" GROUP BY ROLLUP ({keys})"
             if self.maybe(0.25):
                 tail += f" HAVING {self.aggregate('int', columns)} > {self.rng.randrange(9)}"
         elif kinds[-1] == "int" and self.maybe(0.3):
             window = f"PARTITION BY {self.pick(key, self.value('text', columns, 0))} ORDER BY {key}"
             values[-1] = f"{self.pick('rank()', 'count(*)')} OVER ({window})"
+        last = len(kinds) - 1
+        if depth and visible and last not in grouped and kinds[last] in KINDS and self.maybe(0.25):
+            values[last] = self.subquery_value(kinds[last], visible, key)
         targets = ", ".join(f"{value} AS c{i}" for i, value in enumerate(values))
         return f"SELECT {'DISTINCT ' if self.maybe(0.15) else ''}{targets} {rows}{tail}"
 
@@ -180,7 +262,16 @@ class Generator:
         return text
 
 
+def merged(columns, more):
+    return {kind: columns.get(kind, []) + more.get(kind, []) for kind in columns | more}
+
+
 def random_query(seed):
     generator = Generator(seed)
     kinds = [generator.pick(*KINDS, "int", "other") for _ in range(generator.pick(1, 2, 3))]
-    return generator.query(kinds, 2)
+    if not generator.maybe(0.12):
+        return generator.query(kinds, 2)
+    kind = generator.pick(*KINDS)
+    shared = generator.query(["int", kind], 1)
+    generator.ctes.append(("w", kind))
+    return f"WITH w AS ({shared}) {generator.query(kinds, 1)}"

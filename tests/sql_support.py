@@ -5,6 +5,7 @@ from pathlib import Path
 import asyncpg
 
 import asyncexec
+from asyncexec.planner.reduce import JOIN_METHODS
 from tests.support import assert_same_rows
 
 CORPUS = [
@@ -32,6 +33,11 @@ def without_rules(executor, *rules):
     return executor
 
 
+def forcing(method):
+    """The rules to turn off so that this method of joining is used wherever it can be."""
+    return [other for other in JOIN_METHODS if other != method]
+
+
 async def oracle_answer(connection, sql, *args):
     """The names and rows, with other types as psql prints them; or the SQLSTATE."""
     try:
@@ -57,12 +63,13 @@ def is_ordered(sql):
     return "ORDER BY" in outside
 
 
-async def disagreement(executor, expected, sql, *args):
+async def disagreement(executor, expected, sql, *args, may_refuse=False):
     """None if the executor gives the oracle's answer."""
     try:
         result = await executor.run(sql, *args, timeout=60)
     except asyncexec.Error as error:
-        return None if error.sqlstate == expected else f"{sql}\n  raised {error}"
+        refused = may_refuse and "evaluator=False forbids" in str(error)
+        return None if refused or error.sqlstate == expected else f"{sql}\n  raised {error}"
     if isinstance(expected, str):
         return f"{sql}\n  did not raise {expected}"
     try:
