@@ -30,7 +30,7 @@ TURNS = [*VARIANTS, *[*VARIANTS][-6:] * 2]
 
 
 async def faults(dsns, oracle, seeds):
-    """Each query runs as it would for anyone, and again in one of the variants, each in its turn."""
+    """Each query runs as it would for anyone, and again in the variant whose turn it is."""
     async with asyncexec.connect(dsns, **PLACED) as executor:
         for turn, name in enumerate(TURNS):
             options, rules = VARIANTS[name]

@@ -84,13 +84,22 @@ class Generator:
             lambda: f"({of(self.pick(*KINDS))} IS {self.pick('', 'NOT ')}NULL)",
         )
 
+    def filter(self, columns):
+        """Mostly one that keeps many rows, since an empty answer shows little."""
+        a, b = (self.pick(*columns.get("int") or ["1"]) for _ in range(2))
+        mild = (f"{a} % 3 > 0", f"{a} < 60", f"({a} > 5 OR {b} IS NULL)", f"{a} + 9 >= {b}")
+        return self.pick(*mild, *[self.value("bool", columns)] * 3)
+
     def alias(self):
         self.aliases += 1
         return f"t{self.aliases}"
 
     def table(self, *names):
         """An item of FROM, its columns by kind, and the column to join it by."""
-        name, alias = self.pick(*names or (*TABLES, "orders", "customers", "products")), self.alias()
+        name, alias = (
+            self.pick(*names or (*TABLES, *["orders", "customers", "products"] * 4)),
+            self.alias(),
+        )
         columns = {kind: [f"{alias}.{c}" for c in own] for kind, own in TABLES[name].items()}
         key = KEYS.get(name, "id")
         if name == "orders" and self.maybe(0.5):
@@ -114,7 +123,7 @@ class Generator:
         """Something to join to. Unless it `fans_out`, it has one row for a key."""
         if fans_out and self.maybe(0.3):
             return self.table("orders", "paid_orders", "countries")
-        text, columns, key = self.table("customers", "products", "customers", "products", "nothing")
+        text, columns, key = self.table(*["customers", "products"] * 6, "nothing")
         choice = self.rng.random()
         if choice < 0.15:
             text, columns, key = self.table("orders")
@@ -122,7 +131,7 @@ class Generator:
             value = self.aggregate(kind, columns)
             return self.named(f"(SELECT {key} AS c0, {value} AS c1 FROM {text} GROUP BY 1)", kind)
         if choice < 0.3:
-            other, more, theirs = self.table("customers", "products", "nothing")
+            other, more, theirs = self.table(*["customers", "products"] * 4, "nothing")
             join = self.pick("JOIN", "LEFT JOIN", "FULL JOIN")
             text, columns = f"({text} {join} {other} ON {key} = {theirs})", merged(columns, more)
             if self.maybe(0.5):
@@ -141,7 +150,7 @@ class Generator:
         outer = self.pick(key, key, *columns.get("int", ()))
         link = self.pick(*[f"{inner_key} = {outer}"] * 6, f"{inner_key} BETWEEN {outer} AND 9")
         seen = merged(own, columns) if self.maybe(0.25) else own
-        test = f" AND {self.value('bool', seen, 1)}" if self.maybe(0.6) else ""
+        test = f" AND {self.filter(seen)}" if self.maybe(0.5) else ""
         return f"FROM {text} WHERE {link}{test}", own
 
     def subquery_value(self, kind, columns, key):
@@ -157,7 +166,9 @@ class Generator:
         rows, own = self.correlated(columns, key)
         kind = self.pick(*KINDS)
         grouped = self.maybe(0.3)
-        values = [self.aggregate(k, own) if grouped else self.value(k, own, 1) for k in ("int", kind)]
+        values = [
+            self.aggregate(k, own) if grouped else self.value(k, own, 1) for k in ("int", kind)
+        ]
         ending = f" ORDER BY 1 DESC, 2 LIMIT {self.pick('1', '2', '2 OFFSET 1')}"
         query = f"SELECT {values[0]} AS c0, {values[1]} AS c1 {rows}{self.pick('', ending, ending)}"
         return self.named(f"LATERAL ({query})", kind)
@@ -174,7 +185,7 @@ class Generator:
             ours = self.pick(key, key, lambda known=columns: self.value("int", known, 1))
             ours = ours if "." in ours else key
             columns = merged(columns, more)
-            extra = f" AND {self.value('bool', columns, 1)}" if self.maybe(0.3) else ""
+            extra = f" AND {self.filter(columns)}" if self.maybe(0.3) else ""
             join = self.pick(*["JOIN"] * 3, "LEFT JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN")
             ours = key if join == "FULL JOIN" else ours  # which needs a plain equality
             text += f" {join} {other} ON {ours} = {theirs}{extra}"
@@ -182,8 +193,8 @@ class Generator:
 
     def rows(self, depth):
         text, columns, key = self.joins(depth)
-        conditions = [self.value("bool", columns) for _ in range(self.pick(0, 1, 1))]
-        if self.maybe(0.2):
+        conditions = [self.filter(columns) for _ in range(self.pick(0, 0, 1))]
+        if self.maybe(0.12):
             conditions.append(f"{key} IN ({self.rng.randrange(20)}, {self.rng.randrange(20)})")
         while depth and self.maybe(0.3):
             inner, inner_columns, _ = self.source(0)

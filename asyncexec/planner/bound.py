@@ -153,8 +153,14 @@ def own_sources(query: Tree) -> set[Source]:
 
 def outer_terms(root: object) -> list[Term]:
     """The columns that it uses and does not define."""
-    inside = {source_of(fields) or fields.get("_block") for _, fields in walk(root)}
-    return [t for t in terms_in(root) if t[0] not in inside and t[0].block not in inside]
+    inside: set[object] = set()
+    used: dict[Term, None] = {}
+    for kind, fields in walk(root, lambda kind, _: kind != "ColumnRef"):
+        if binding := fields.get("_binding"):
+            used[binding.source, binding.name] = None
+        else:
+            inside.add(fields.get("_block") if kind == "SelectStmt" else source_of(fields))
+    return [term for term in used if term[0] not in inside and term[0].block not in inside]
 
 
 def has_note(root: object, *notes: str) -> bool:

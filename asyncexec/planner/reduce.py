@@ -279,7 +279,7 @@ class Reducer:
 
 
 def _brought_item(query: Tree) -> Tree | None:
-    """The fields of the piece in its FROM that is not sent anywhere, of which there is at most one."""
+    """The fields of the one piece in its FROM that is not sent anywhere."""
     found = walk(query.get("fromClause"), lambda kind, _: kind != "SelectStmt")
     return next(
         (f for _, f in found if isinstance(f.get("_value"), Piece) and "_sent" not in f), None

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import postgast
@@ -76,11 +77,17 @@ def parse(sql: str, *, generated: bool = False) -> list[Tree]:
 
 def expression(sql: str, *operands: Tree) -> Tree:
     """The tree of an expression of ours, with `operands` in place of $1, $2, …"""
-    tree = parse(f"SELECT {sql}")[0]["SelectStmt"]["targetList"][0]["ResTarget"]["val"]
     filled: Tree = transform(
-        tree, lambda kind, fields: operands[fields["number"] - 1] if kind == "ParamRef" else None
+        _pattern(sql),
+        lambda kind, fields: operands[fields["number"] - 1] if kind == "ParamRef" else None,
     )
     return filled
+
+
+@lru_cache(maxsize=256)
+def _pattern(sql: str) -> Tree:
+    tree: Tree = parse(f"SELECT {sql}")[0]["SelectStmt"]["targetList"][0]["ResTarget"]["val"]
+    return tree
 
 
 def tokens(sql: str) -> list[Token]:

@@ -19,7 +19,7 @@ def unwrap(node: Tree) -> tuple[str, Tree]:
 
 
 def is_node(value: Tree) -> bool:
-    return len(value) == 1 and next(iter(value))[0].isupper()
+    return len(value) == 1 and next(iter(value)) < "_"  # it starts with a capital
 
 
 def strings(nodes: Iterable[Tree]) -> list[str]:
@@ -34,31 +34,42 @@ def walk(
     root: object, enter: Callable[[str, Tree], bool] | None = None
 ) -> Iterator[tuple[str, Tree]]:
     """The kind and fields of each node, parents first. Looks inside one only if `enter` agrees."""
-    pending = [root]
+    pending: list[Any] = [root]
     while pending:
         value = pending.pop()
-        if isinstance(value, list):
-            pending.extend(reversed(value))
-        elif isinstance(value, dict):
-            if is_node(value):
-                kind, value = unwrap(value)
-                yield kind, value
-                if enter is not None and not enter(kind, value):
-                    continue
-            pending.extend(reversed([v for name, v in value.items() if name[0] != "_"]))
+        if type(value) is list:
+            pending += value[::-1]
+        elif type(value) is dict:
+            # Planning spends most of its time here, so `is_node` and `unwrap` are spelt out.
+            if len(value) == 1:
+                [kind] = value
+                if kind < "_":
+                    value = value[kind]
+                    yield kind, value
+                    if kind == "String" or (enter is not None and not enter(kind, value)):
+                        continue
+            for name in reversed(value):
+                if name[0] != "_":
+                    pending.append(value[name])
 
 
 def transform(value: Any, replace: Callable[[str, Tree], Tree | None]) -> Any:
     """A copy in which a node is what `replace` returns for it; on None, it is looked into."""
-    if isinstance(value, list):
+    if type(value) is list:
         return [transform(item, replace) for item in value]
-    if not isinstance(value, dict):
+    if type(value) is not dict:
         return value
-    if is_node(value):
-        kind, fields = unwrap(value)
-        replacement = replace(kind, fields)
-        return {kind: transform(fields, replace)} if replacement is None else replacement
-    return {name: v if name[0] == "_" else transform(v, replace) for name, v in value.items()}
+    if len(value) == 1:
+        [kind] = value
+        if kind < "_":
+            replacement = replace(kind, value[kind])
+            if replacement is not None:
+                return replacement
+            return value if kind == "String" else {kind: transform(value[kind], replace)}
+    return {
+        name: v if name[0] == "_" or type(v) is str else transform(v, replace)
+        for name, v in value.items()
+    }
 
 
 def without(fields: Tree, *names: str) -> Tree:

@@ -4,7 +4,7 @@ The shards run each subquery's own part for all the batch's different values in 
 evaluator then finishes each subquery, for each outer row, over just that row's matches.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from asyncexec.nodes.aggregate import Aggregate
 from asyncexec.nodes.base import note_estimate
@@ -34,6 +34,7 @@ from asyncexec.planner.pieces import (
     subquery_item,
 )
 from asyncexec.planner.places import Place
+from asyncexec.planner.rules.append_branches import has_untyped_output
 from asyncexec.planner.rules.compute_rows import compute_rows
 from asyncexec.planner.rules.gather_rows import gather_rows
 from asyncexec.planner.rules.split_aggregates import split_aggregates
@@ -79,8 +80,7 @@ async def in_batches(
     query = rows.with_values(graph.late_values).where(graph.late_conditions).select(wanted)
 
     query = transform(query, _one_row_for_exists)
-    found = walk(query, lambda kind, _: kind != "SelectStmt")
-    subqueries = [f for kind, f in found if kind == "SelectStmt" and _spans_shards(context, f)]
+    subqueries = list(_to_split(context, query))
     used = [
         term for term in outer_terms([{"SelectStmt": f} for f in subqueries]) if term[0] is source
     ]
@@ -119,8 +119,16 @@ def _one_row_for_exists(kind: str, fields: Tree) -> Tree | None:
     }
 
 
-def _spans_shards(context: Context, query: Tree) -> bool:
-    return context.needs_shards(query) or not context.places.of_query(query)
+def _to_split(context: Context, query: Tree) -> Iterator[Tree]:
+    """Its subqueries that the evaluator cannot run; for a set operation, each such branch."""
+    for kind, fields in walk(query, lambda kind, _: kind != "SelectStmt"):
+        if kind == "SelectStmt" and (
+            context.needs_shards(fields) or not context.places.of_query(fields)
+        ):
+            # What has been split once would only be split the same way again.
+            if "_batched" in fields or ("branches" in query and has_untyped_output(fields)):
+                raise NeedsAServer
+            yield from _to_split(context, fields) if "branches" in fields else [fields]
 
 
 class _Asking:
@@ -151,12 +159,11 @@ class _Asking:
             context, Brought(self._values, [numbered_term, *self._used]), sent=bool(place)
         )
         on_shards = substitute(split.on_shards, values.values)
-        if place:
-            on_shards |= {"_partial": True, "_batched": True}
+        on_shards |= {"_batched": True} | ({"_partial": True} if place else {})
         source = Source(context.new_alias("found"), Block(0), on_shards["_block"].names)
         columns = [values.values[numbered_term], *(column_of((source, n)) for n in source.names)]
         asked = new_query(columns, [*values.items, subquery_item(on_shards, source)])
-        piece = await self._plan(asked | ({"_joined": True} if place else {"_no_batches": True}))
+        piece = await self._plan(asked | {"_joined": True} if place else asked)
         if not all(can_be_sent(column.type) for column in piece.columns):
             raise NeedsAServer
         self.matches.append(piece)

@@ -1,7 +1,7 @@
 """Merges the units that can be joined on the shards."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from itertools import combinations
 
 from asyncexec.planner.bound import (
@@ -13,6 +13,7 @@ from asyncexec.planner.bound import (
     identity_of,
     outer_terms,
     signature,
+    sources_in,
     terms_in,
 )
 from asyncexec.planner.conditions import equalities, equated
@@ -71,6 +72,7 @@ class _Merger:
     def __init__(self, context: Context, units: list[Unit], conditions: list[Tree]) -> None:
         self.units = list(units)
         self._context = context
+        self._places: dict[frozenset[Source], Place | None] = {}
         self._plain = [
             (part, {source for source, _ in terms_in(part)})
             for part in conditions
@@ -78,9 +80,13 @@ class _Merger:
         ]
 
     def place(self, items: list[Tree]) -> Place | None:
-        if outer_terms(items):
-            return None
-        return self._context.places.of_join(items, self._within(Unit(items).sources))
+        sources = frozenset(sources_in(items))
+        if sources not in self._places:
+            of_join = self._context.places.of_join
+            self._places[sources] = (
+                None if outer_terms(items) else of_join(items, self._within(sources))
+            )
+        return self._places[sources]
 
     def is_anywhere(self, unit: Unit) -> bool:
         return self.place(unit.items) == self._context.places.anywhere
@@ -99,7 +105,7 @@ class _Merger:
             position += 1
 
     def filters_by_replicated_tables(self) -> Iterator[Tree]:
-        """A filtered replicated table joins only one unit, but can narrow every one that it meets."""
+        """A filtered replicated table joins only one unit, but can narrow all that it meets."""
         inner = [unit for unit in self.units if unit.kind == "inner"]
         for small in filter(self.is_anywhere, inner):
             own = self._within(small.sources)
@@ -111,7 +117,7 @@ class _Merger:
                 if not self.is_anywhere(unit):
                     yield exists(new_query([], small.items, own + links), _implied=True)
 
-    def _within(self, sources: set[Source]) -> list[Tree]:
+    def _within(self, sources: Set[Source]) -> list[Tree]:
         return [part for part, used in self._plain if used and used <= sources]
 
     def _links(self, a: Unit, b: Unit) -> list[Tree]:

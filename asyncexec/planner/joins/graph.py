@@ -19,6 +19,7 @@ from asyncexec.planner.context import Context
 from asyncexec.planner.joins.colocate import colocate, with_implied_equalities
 from asyncexec.planner.joins.flatten import Flat
 from asyncexec.planner.joins.units import Unit, items_of
+from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.pieces import column_of
 from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import Tree, walk
@@ -42,7 +43,8 @@ class Graph:
         conditions = conditions + with_implied_equalities(units, conditions)
         graph = cls(context, colocate(context, units, conditions), top)
         graph._set_lateral_apart(conditions)
-        graph._split_full_join()
+        if not graph.lateral and not graph.spanning_subqueries([conditions, top]):
+            graph._split_lone_unit()
         return graph, conditions
 
     def owners(self, root: object) -> list[Unit]:
@@ -111,7 +113,7 @@ class Graph:
         return self.owners(condition) == [unit]
 
     def may_filter(self, unit: Unit) -> bool:
-        return unit.kind == "inner" and all(other.kind != "full" for other in self.units)
+        return unit.kind == "inner" and self.units[-1].kind != "full"
 
     def _by_columns(self, condition: Tree, joining: Unit | None = None) -> Tree:
         """An equality of two units' expressions, as one of columns that those units compute."""
@@ -134,7 +136,7 @@ class Graph:
         return expression("$1 = $2", *columns)
 
     def _set_lateral_apart(self, conditions: list[Tree]) -> None:
-        """A lateral item that comes last is run late. Any other joins those before it in one unit."""
+        """A lateral item that comes last is run late. Any other is one unit with all before it."""
         laterals = [i for i, unit in enumerate(self.units) if outer_terms(unit.items)]
         if laterals and laterals[-1] == len(self.units) - 1:
             self.lateral = self.units[-1]
@@ -147,17 +149,16 @@ class Graph:
             end = laterals[-1] + 1
             self.units[:end] = [Unit(items_of(self.units[:end]))]
 
-    def _split_full_join(self) -> None:
-        if len(self.units) != 1 or self.lateral or self.units[0].place:
+    def _split_lone_unit(self) -> None:
+        """What is left in one unit with no place is a full join, or else cannot be taken apart."""
+        if len(self.units) != 1 or (unit := self.units[0]).place or unit.subquery or unit.piece:
             return
-        items = self.units[0].items
-        if (
-            len(items) == 1
-            and (join := items[0].get("JoinExpr", {})).get("jointype") == "JOIN_FULL"
-        ):
-            self.units = [
-                Unit([join["larg"]]),
-                Unit([join["rarg"]], kind="full", on=join_conditions(join)),
-            ]
-            for unit in self.units:
-                unit.place = self.context.places.of_join(unit.items, [])
+        join = unit.items[0].get("JoinExpr", {})
+        if len(unit.items) > 1 or join.get("jointype") != "JOIN_FULL":
+            raise NeedsAServer
+        self.units = [
+            Unit([join["larg"]]),
+            Unit([join["rarg"]], kind="full", on=join_conditions(join)),
+        ]
+        for side in self.units:
+            side.place = self.context.places.of_join(side.items, [])

@@ -1,4 +1,4 @@
-"""A join of two pieces as a HashJoin or a NestedLoop, if the kernels agree with PostgreSQL on it."""
+"""A join of two pieces as a HashJoin or a NestedLoop, if the kernels can do it exactly."""
 
 from collections.abc import Sequence
 

@@ -30,7 +30,8 @@ def pushed_down(context: Context, fields: Tree, conditions: list[Tree]) -> tuple
     query, source = fields["subquery"]["SelectStmt"], fields["_source"]
 
     def moves(condition: Tree) -> bool:
-        passes = all(can_push(fields, term) for term in outer_terms(condition))
+        terms = outer_terms(condition)
+        passes = bool(terms) and all(can_push(fields, term) for term in terms)
         # Below, it would see rows that a join or HAVING would have removed first.
         return passes and not has_note(condition, "_volatile") and not may_fail(condition)
 

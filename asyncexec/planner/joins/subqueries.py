@@ -104,7 +104,7 @@ class Subqueries:
         return root
 
     def _as_late_value(self, kind: str, fields: Tree) -> Tree | None:
-        """The largest expression around a subquery, so that a CASE still decides whether it runs."""
+        """The largest expression around a subquery, so that a CASE still decides if it runs."""
         graph, node = self._graph, {kind: fields}
         if kind not in _EXPRESSIONS:
             return None

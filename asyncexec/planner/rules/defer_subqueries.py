@@ -12,8 +12,10 @@ from asyncexec.planner.bound import (
 from asyncexec.planner.context import Context
 from asyncexec.planner.dependents import AFTER_GROUPING
 from asyncexec.planner.endings import sort_positions
+from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.pieces import column_of, ordinal, renamed_targets, subquery_item
-from asyncexec.planner.rules.split_aggregates import group_items
+from asyncexec.planner.rules.split_aggregates import group_items, sets_can_tell_twins_apart
+from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import (
     Tree,
     conjunction,
@@ -31,25 +33,35 @@ def defer_subqueries(context: Context, query: Tree) -> Tree:
     block = query["_block"]
     if block.aggregated:
         after = [query.get(clause) for clause in AFTER_GROUPING]
-        return _after_grouping(context, query) if _waits(context, after, block) else query
+        return _after_grouping(context, query) if _waits(context, query, after) else query
     if "limitCount" not in query or block.windowed or "distinctClause" in query:
         return query
     values, positions = sort_positions(query)
     keys = [values[position] for position in positions]
     if (
         has_note(values, "_set")
-        or _waits(context, keys, block)
-        or not _waits(context, values, block)
+        or _waits(context, query, keys)
+        or not _waits(context, query, values)
     ):
         return query
     return _after_limit(context, query, keys)
 
 
-def _waits(context: Context, root: object, block: Block) -> bool:
-    """Whether it has a subquery, outside any aggregate, that must be run for each row."""
-    for kind, fields in walk(
-        root, lambda k, f: k != "SelectStmt" and f.get("_aggregate_of") is not block
-    ):
+def _group_keys(query: Tree) -> list[Tree]:
+    return [resolved(item, query) for item in group_items(query.get("groupClause", []))]
+
+
+def _waits(context: Context, query: Tree, root: object) -> bool:
+    """Whether it has a subquery that must be run for each of the query's last rows."""
+    block, keys = query["_block"], set(map(signature, _group_keys(query)))
+
+    def comes_last(kind: str, fields: Tree) -> bool:
+        grouped = fields.get("_aggregate_of") is block or (
+            keys and signature({kind: fields}) in keys
+        )
+        return kind != "SelectStmt" and not grouped
+
+    for kind, fields in walk(root, comes_last):
         if kind == "SelectStmt" and not context.places.is_anywhere(fields):
             if not is_closed(fields) or (block.aggregated and not context.may_send_rows):
                 return True
@@ -97,7 +109,11 @@ def _after_grouping(context: Context, query: Tree) -> Tree:
             return ordinal(inner.position(resolved({kind: fields}, query)))
         return {kind: fields} if kind == "SelectStmt" else None
 
-    keys = {signature(resolved(item, query)) for item in group_items(query.get("groupClause", []))}
+    keys = set(map(signature, _group_keys(query)))
+    if any("GroupingSet" in item for item in query.get("groupClause", ())):
+        # A set may leave such an output NULL by its position, which its value does not show.
+        if sets_can_tell_twins_apart(query) or any("A_Const" in key for key in _group_keys(query)):
+            raise NeedsAServer
 
     def from_inner(kind: str, fields: Tree) -> Tree | None:
         node = {kind: fields}
@@ -109,8 +125,8 @@ def _after_grouping(context: Context, query: Tree) -> Tree:
 
     groups = transform(query.get("groupClause", []), by_value)
     having = conjuncts(query.get("havingClause"))
-    late = [part for part in having if _waits(context, part, block)]
-    early = [transform(part, regrouped) for part in having if not _waits(context, part, block)]
+    late = [part for part in having if _waits(context, query, part)]
+    early = [transform(part, regrouped) for part in having if not _waits(context, query, part)]
     outer = without(
         query,
         "fromClause",
@@ -123,7 +139,9 @@ def _after_grouping(context: Context, query: Tree) -> Tree:
     outer = transform(outer | ({"whereClause": conjunction(late)} if late else {}), from_inner)
     targets = renamed_targets(query, lambda value: transform(value, from_inner))
     if not inner.values:
-        return query
+        inner.position(
+            {"FuncCall": expression("count(*)")["FuncCall"] | {"_aggregate_of": grouped}}
+        )
     item = inner.item(
         query,
         grouped,

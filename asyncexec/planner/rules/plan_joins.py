@@ -41,8 +41,6 @@ async def plan_joins(
     if not (graph.lateral or graph.late_conditions or graph.late_values):
         reduces = graph.top["_block"].aggregated or "limitCount" in graph.top
         return await _join(graph, wanted, finish, plan, reduces=reduces)
-    if "_no_batches" in query:
-        raise NeedsAServer
     terms = late_terms(graph, wanted)
     outer = await _join(graph, terms, lambda rows: plan(rows.select(terms)), plan, reduces=False)
     piece = await in_batches(graph, Brought(outer, terms), wanted, plan, evaluate)

@@ -43,7 +43,7 @@ async def split_aggregates(context: Context, candidate: Candidate) -> Split | No
     block = query["_block"]
     if place is None or not place.spread or not block.aggregated or block.names is None:
         return None
-    if _sets_can_tell_twins_apart(query):
+    if sets_can_tell_twins_apart(query):
         return None
     clauses = {name: query[name] for name in AFTER_GROUPING if name in query}
     calls = [fields for _, fields in walk(clauses) if fields.get("_aggregate_of") is block]
@@ -93,7 +93,7 @@ async def split_aggregates(context: Context, candidate: Candidate) -> Split | No
         return None
 
 
-def _sets_can_tell_twins_apart(query: Tree) -> bool:
+def sets_can_tell_twins_apart(query: Tree) -> bool:
     """A grouping set may name one of two equal outputs by position, and leave the other NULL."""
     values = outputs(query)
     has_sets = any("GroupingSet" in item for item in query.get("groupClause", ()))
