@@ -209,8 +209,8 @@ async def test_explain_analyze(executor):
     plan = NestedLoop(Append([slow, PassThrough(series(2, 3, "s2"))]), lookup)
     await executor.run(plan)
     text = re.sub(r"[\d.]+ ms", "T", await executor.explain(plan, analyze=True))
-    lines = re.sub(r"bytes=\d+", "bytes=B", text).splitlines()
-    scan = "bytes=B round trips={} connection wait=T server wait=T".format
+    lines = re.sub(r"=[\d.]+ (Ki)?B", "=B", text).splitlines()
+    scan = "received=B sent=B round trips={} connection wait=T server wait=T".format
     assert [line.lstrip("│├└─ ") for line in lines[1:]] == [
         "Append  (rows=3 batches=2 loops=1 first=T last=T)",
         "ForeignScan on s0  (rows=1 batches=1 loops=1 first=T last=T)",
@@ -223,7 +223,7 @@ async def test_explain_analyze(executor):
         "ForeignScan on s1  (rows=3 batches=3 loops=3 first=T last=T)",
         f"SQL: {lookup.sql}",
         scan(3),
-        "Total: T",
+        "Total: T  (received=B sent=B)",
     ]
 
 

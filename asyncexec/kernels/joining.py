@@ -126,14 +126,13 @@ class Matcher:
     def join(self, given: Batch) -> Iterator[Batch]:
         """Yields after each piece of work, even an empty one, so that the caller can pause."""
         groups, condition = self._find_groups(given), self._spec.condition
-        nothing = self._no_rows(given)
         if not self._gives_pairs and condition is None:
             matched = self._sizes[groups] > 0
             if len(self._matched_held):
                 found = np.zeros(len(self._sizes), bool)
                 found[groups] = True
                 self._matched_held |= found[self._group_ids]
-            yield nothing
+            yield self._no_rows(given)
         else:
             matched = np.zeros(given.num_rows, bool)
             left_width = len(self._in_order(given, self._held)[Side.LEFT].columns)
@@ -146,7 +145,7 @@ class Matcher:
                 matched[given_rows] = True
                 if len(self._matched_held):
                     self._matched_held[held_rows] = True
-                yield pairs if self._gives_pairs else nothing
+                yield pairs if self._gives_pairs else self._no_rows(given)
         if self._given_alone is not None:
             rows = np.flatnonzero(matched == self._given_alone)
             yield from self._alone(self._side.other, given, rows, self._held.columns)
@@ -198,10 +197,12 @@ class Matcher:
         """The average width says nothing of a wide row that has many partners."""
         piece_bytes = self._spec.piece_bytes
         given_widths, held_widths = Widths(given), self._held_widths
-        widest = given_widths.most + held_widths.most
         step = piece_rows(given, self._held, piece_bytes)
         for given_rows, held_rows in self._candidates(groups, step):
-            if widest * len(given_rows) <= 4 * piece_bytes:
+            most_rows = 4 * piece_bytes // max(given.nbytes + self._held.nbytes, 1)
+            if len(given_rows) > most_rows:
+                most_rows = 4 * piece_bytes // max(given_widths.most + held_widths.most, 1)
+            if len(given_rows) <= most_rows:
                 yield given_rows, held_rows
                 continue
             totals = np.cumsum(given_widths.of(given_rows) + held_widths.of(held_rows))

@@ -15,6 +15,8 @@ from asyncexec.values.batch import BATCH_ROWS, Batch, Indices
 # With more children than this, first find out which of them can have any of the next rows.
 _FEW_CHILDREN = 4
 _MIN_WINDOW_ROWS = 1024
+# A window of wide rows ends early, so that together they take a small part of `memory_limit`.
+_LIMIT_IN_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ class MergeAppend(Operator):
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         columns = UnionColumns(scope.site)
-        runs = [Run(i, scope.below(c).prefetch(), columns) for i, c in enumerate(self.children)]
+        memory = scope.query.memory
+        run_bytes = memory.limit // (_LIMIT_IN_WINDOWS * len(self.children) or 1)
+        runs = [
+            Run(position, scope.below(child).prefetch(), columns, run_bytes)
+            for position, child in enumerate(self.children)
+        ]
+        holding = memory.holding(scope.site.stats)
         window = max(_MIN_WINDOW_ROWS, 4 * BATCH_ROWS // max(len(runs), 4))
         try:
             live = runs
@@ -57,8 +65,10 @@ class MergeAppend(Operator):
                         yield empty
                     return
                 live = [run for run in live if run.pending]
+                holding.resize(sum(run.nbytes for run in live))
                 yield await self._next_rows(scope, live, window)
         finally:
+            holding.release()
             await scope.stop([run.source.task for run in runs])
 
     def _check_keys(self, empty: Batch) -> None:
@@ -102,13 +112,17 @@ class Run:
     That row is kept so that the order is checked across batches too.
     """
 
-    def __init__(self, position: int, source: Prefetched, columns: UnionColumns) -> None:
+    def __init__(
+        self, position: int, source: Prefetched, columns: UnionColumns, max_bytes: int
+    ) -> None:
         self.position = position
         self.source = source
         self.rows: Batch | None = None
         self.merged = 0
         self.ended = False
+        self.nbytes = 0  # of the arrays that `rows` is a slice of
         self._columns = columns
+        self._max_bytes = max_bytes
 
     @property
     def pending(self) -> int:
@@ -122,7 +136,7 @@ class Run:
 
     async def fill(self, window: int, *, patiently: bool = False) -> None:
         while not self.ended and self.pending < window:
-            if self.pending and not (patiently or self.source.ready):
+            if self.pending and (self._is_large() or not (patiently or self.source.ready)):
                 break
             batch = await anext(self.source, None)
             if batch is None:
@@ -130,6 +144,10 @@ class Run:
             else:
                 batch = self._columns.conform(self.position, batch)
                 self.rows = batch if self.rows is None else Batch.concat([self.rows, batch])
+                self.nbytes = self.rows.nbytes
+
+    def _is_large(self) -> bool:
+        return self.nbytes > self._max_bytes and self.peek(0, self.pending).nbytes > self._max_bytes
 
     def peek(self, start: int, count: int) -> Batch:
         assert self.rows is not None

@@ -28,7 +28,7 @@ class KeptRows:
 
     async def put(self, batch: Batch) -> None:
         """Does nothing after the end."""
-        size = batch.nbytes if batch.num_rows else 0
+        size = batch.nbytes
         entry: Batch | Extent = batch
         if not self.ended and not self._holding.try_grow(size):
             entry = await self._space.store(batch, self._stats)

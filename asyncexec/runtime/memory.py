@@ -17,7 +17,8 @@ _RESIDENT_PER_ALLOCATED = 1.5
 # Arrow cannot hold 2 GiB of one text column, and a workspace counts its rows at least twice.
 _MAX_WORKSPACE_BYTES = 3 << 30
 _SMALL_LIMIT_BYTES = 256 << 20
-_MIN_BATCH_BYTES = 64 << 10
+_MIN_SCAN_BATCH_BYTES = 64 << 10
+_MIN_BATCH_BYTES = 256 << 10
 _MAX_BATCH_BYTES = 8 << 20
 
 
@@ -27,7 +28,7 @@ class Memory:
     def __init__(self, limit: int, stats: QueryStats, scans: int) -> None:
         self.limit = limit
         # Each scan has up to four batches on their way, which get an eighth of the limit in all.
-        self.scan_batch_bytes = max(limit // (32 * scans or 1), _MIN_BATCH_BYTES)
+        self.scan_batch_bytes = max(limit // (32 * scans or 1), _MIN_SCAN_BATCH_BYTES)
         self.used = 0
         self.stats = stats
         self.workspaces: set[Workspace] = set()

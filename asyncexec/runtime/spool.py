@@ -59,7 +59,7 @@ class Spool:
         if self._write_error is not None:
             raise self._write_error
         # The first batch is the queue itself; only those behind it are spooled.
-        size = batch.nbytes if self._entries and batch.num_rows else 0
+        size = batch.nbytes if self._entries else 0
         if not size or self._try_to_hold(size):
             self._entries.append((batch, size))
         else:

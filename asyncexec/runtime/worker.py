@@ -32,7 +32,9 @@ class Worker:
 
     def run(self, function: Callable[..., T], *args: object) -> asyncio.Future[T]:
         """Cancelling the future leaves the call to finish, and `close` waits for it."""
-        self._executor = self._executor or ThreadPoolExecutor(1, f"asyncexec {self._name}")
+        if self._executor is None:
+            self._executor = ThreadPoolExecutor(1, f"asyncexec {self._name}")
+            self._trim_at = perf_counter() + _MIN_SECONDS_BETWEEN_TRIMS
         call = self._executor.submit(copy_context().run, self._call, function, args)
         running: asyncio.Future[T] = asyncio.wrap_future(call)
         self._unfinished.add(running)

@@ -36,12 +36,13 @@ class Vector(NamedTuple):
 class Batch:
     """What flows between nodes. Unlike a RecordBatch, it can be renamed or retyped for free."""
 
-    __slots__ = ("arrays", "columns", "num_rows")
+    __slots__ = ("_nbytes", "arrays", "columns", "num_rows")
 
     def __init__(self, columns: Columns, arrays: Sequence[pa.Array], num_rows: int) -> None:
         self.columns = columns
         self.arrays = arrays
         self.num_rows = num_rows
+        self._nbytes: int | None = None
 
     @classmethod
     def nulls(cls, columns: Columns, num_rows: int = 0) -> Batch:
@@ -74,7 +75,9 @@ class Batch:
     @property
     def nbytes(self) -> int:
         """Of its own rows: a slice does not count the rest of the buffers that it shares."""
-        return sum(map(_own_bytes, self.arrays))
+        if self._nbytes is None:
+            self._nbytes = sum(map(_own_bytes, self.arrays)) if self.num_rows else 0
+        return self._nbytes
 
     def vector(self, position: int) -> Vector:
         return Vector(self.columns[position].type, self.arrays[position])
