@@ -13,7 +13,7 @@ from asyncexec.nodes.choose import Choose, Watched
 from asyncexec.nodes.in_batches import InBatches
 from asyncexec.nodes.project import Project
 from asyncexec.planner.bound import Term, outer_terms
-from asyncexec.planner.conditions import equalities
+from asyncexec.planner.conditions import equalities, equated
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.joins.join_here import join_here
 from asyncexec.planner.joins.origins import compare_alike
@@ -99,6 +99,9 @@ class Builder:
 
     def _join_by_server(self, rows: Rows, first: int, sent: Brought, second: int) -> Rows:
         on, after = self._conditions(first, second)
+        if any(map(equated, on)):
+            on = [part if equated(part) else _unestimated(part) for part in on]
+        after = list(map(_unestimated, after))
         other = Rows.of(self._context, sent, sent=True)
         return rows.join(other, self._sizes.kind(second), on).where(after)
 
@@ -284,3 +287,9 @@ class Builder:
         return Piece(
             Choose(watched, max_bytes, few, many, expects_few, head_start), courses[0].columns
         )
+
+
+def _unestimated(condition: Tree) -> Tree:
+    """A server has no statistics of arrays. It would expect almost no row to meet the condition,
+    and then loop over them for each row; of this form it expects half."""
+    return expression("coalesce($1, false)", condition)

@@ -1,6 +1,5 @@
 """Merges the units that can be joined on the shards."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
 from itertools import combinations
 
@@ -28,20 +27,26 @@ from asyncexec.sql.tree import Tree, walk
 _MAX_EQUAL_COLUMNS = 8
 
 
-def with_implied_equalities(units: list[Unit], conditions: list[Tree]) -> list[Tree]:
+def equal_columns(origins: Origins, conditions: list[Tree]) -> dict[Term, list[Term]]:
+    """For each column that is said to equal another of its kind, all that it then equals."""
+    classes: dict[Term, list[Term]] = {}
+    for a, b in equalities(conditions):
+        if compare_alike(origins.type_of(a), origins.type_of(b)):
+            merged = list(dict.fromkeys([*classes.get(a, [a]), *classes.get(b, [b])]))
+            classes |= dict.fromkeys(merged, merged)
+    return classes
+
+
+def implied_equalities(units: list[Unit], conditions: list[Tree]) -> list[Tree]:
     """From `a = b` and `b = c`, also `a = c`; and from `b = 1`, also `a = 1`."""
-    origins = Origins([unit.items for unit in units])
     inner = {source for unit in units if unit.kind == "inner" for source in unit.sources}
-    stated = list(equalities(conditions))
-    classes: defaultdict[Term, list[Term]] = defaultdict(list)
-    for a, b in stated:
-        if {a[0], b[0]} <= inner and compare_alike(origins.type_of(a), origins.type_of(b)):
-            merged = list(dict.fromkeys([*classes[a], a, *classes[b], b]))
-            classes.update(dict.fromkeys(merged, merged))
+    conditions = [part for part in conditions if all(s in inner for s, _ in terms_in(part))]
+    classes = equal_columns(Origins([unit.items for unit in units]), conditions)
+    stated = set(equalities(conditions))
     implied = []
     for members in dict.fromkeys(map(tuple, classes.values())):
         if len(members) <= _MAX_EQUAL_COLUMNS:
-            pairs = (p for p in combinations(members, 2) if p not in stated and p[0][0] != p[1][0])
+            pairs = (p for p in combinations(members, 2) if p not in stated)
             implied += [expression("$1 = $2", *map(column_of, pair)) for pair in pairs]
     for sides in filter(None, map(equated, conditions)):
         for column, value in (sides, sides[::-1]):

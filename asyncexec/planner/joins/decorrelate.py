@@ -214,9 +214,9 @@ def _as_item(graph: Graph, query: Tree) -> tuple[Tree, list[Tree]]:
 
 
 def _add(graph: Graph, unit: Unit) -> None:
-    unit.place = graph.context.places.of_join(unit.items, unit.filters)
     graph.units.append(unit)
     graph.settle_own_conditions(unit)
+    unit.place = graph.context.places.of_join(unit.items, unit.filters)
 
 
 def _comparison(operator: list[str], left: Tree, right: Tree) -> Tree:

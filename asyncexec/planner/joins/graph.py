@@ -14,10 +14,11 @@ from asyncexec.planner.bound import (
     outer_terms,
     substitute,
 )
-from asyncexec.planner.conditions import equated, implied_by, join_conditions
+from asyncexec.planner.conditions import equalities, equated, implied_by, join_conditions
 from asyncexec.planner.context import Context
-from asyncexec.planner.joins.colocate import colocate, with_implied_equalities
+from asyncexec.planner.joins.colocate import colocate, equal_columns, implied_equalities
 from asyncexec.planner.joins.flatten import Flat
+from asyncexec.planner.joins.origins import Origins
 from asyncexec.planner.joins.units import Unit, items_of
 from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.pieces import column_of
@@ -40,7 +41,7 @@ class Graph:
     def of(cls, context: Context, flat: Flat) -> tuple[Graph, list[Tree]]:
         """With the conditions that it has yet to be given, by `add`."""
         units, conditions, top = flat
-        conditions = conditions + with_implied_equalities(units, conditions)
+        conditions = conditions + implied_equalities(units, conditions)
         graph = cls(context, colocate(context, units, conditions), top)
         graph._set_lateral_apart(conditions)
         if not graph.lateral and not graph.spanning_subqueries([conditions, top]):
@@ -98,8 +99,27 @@ class Graph:
             else:
                 kept.append(self._by_columns(part, unit))
         unit.on = kept
-        if unit.place is not None:
+        if unit.kind == "left":
             unit.place = self.context.places.of_join(unit.items, unit.filters)
+
+    def drop_repeated_equalities(self) -> None:
+        """Of columns that a unit's filters make equal, one is enough to join it by."""
+        origins = Origins([unit.items for unit in self.units])
+        inner = [unit for unit in self.units if unit.kind == "inner"]
+        classes = equal_columns(origins, [part for unit in inner for part in unit.filters])
+        keys = {key.column for unit in inner if unit.place for key in unit.place.keys}
+
+        def usefulness(term: Term) -> int:
+            attribute = origins.attribute(term)
+            return 2 * (term in keys) + bool(attribute and attribute.leads_an_index)
+
+        best = {term: column_of(max(members, key=usefulness)) for term, members in classes.items()}
+        kept: dict[object, Tree] = {}
+        for part in self.conditions:
+            if next(equalities([part]), None):
+                part = substitute(part, best)
+            kept[frozenset(next(equalities([part]), ())) or id(part)] = part
+        self.conditions = list(kept.values())
 
     def new_term(self) -> Term:
         return Source(self.context.new_alias("value"), Block(0), ["value"]), "value"

@@ -15,9 +15,9 @@ from asyncexec.planner.sending import routable_keys
 
 # Measured on loopback, for both ends together. Only their ratios matter.
 _STAGE = 2000.0  # waiting for one statement before the next can start
-_RECEIVE_ROW, _RECEIVE_VALUE, _RECEIVE_BYTE = 0.15, 0.05, 0.003
-_SEND_ROW, _SEND_VALUE, _SEND_BYTE = 0.2, 0.2, 0.01
-_JOIN_ROW = 0.1
+_RECEIVE_ROW, _RECEIVE_VALUE, _RECEIVE_BYTE = 0.3, 0.15, 0.005
+_SEND_ROW, _SEND_VALUE, _SEND_BYTE = 0.2, 0.4, 0.007
+_JOIN_ROW = 0.15
 _INDEX_PROBE = 1.5
 _SCATTERED_READING = 4  # how many times more a row costs by an index than in a scan
 _UNIT_OF_WORK = 5.0  # one of PostgreSQL's units of cost

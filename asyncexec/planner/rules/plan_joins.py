@@ -31,6 +31,7 @@ async def plan_joins(
         raise NeedsAServer
     graph, conditions = Graph.of(context, flatten(context, defer_subqueries(context, clear)))
     await Subqueries(graph, plan).add_all(conditions)
+    graph.drop_repeated_equalities()
     if len(graph.units) > MAX_UNITS:
         raise NeedsAServer
     wanted = outer_terms(graph.top)
