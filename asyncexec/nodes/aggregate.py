@@ -20,8 +20,12 @@ from asyncexec.values import types
 from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
 
 _MAX_HELD_BATCHES = 1024
+# Grouping a step of input takes memory too, which must stay a small part of the room.
+_ROOM_PER_STEP_ROW = 2048
+_ROOM_PER_STEP_BYTE = 32
 _MAX_STEP_BYTES = 8 << 20
-# After a merge that freed little, so many spills go without trying another.
+_KEPT_BY_A_GOOD_MERGE = 0.75
+# After a merge that kept more of the states, so many spills go without trying another.
 _SPILLS_BETWEEN_MERGES = 8
 
 
@@ -78,13 +82,13 @@ class Aggregate(Operator):
             states = _States(scope, workspace, self._merge, may_spill=bool(self.group_by))
             async with scope.read(self.child) as batches:
                 async for batch in batches:
-                    # Grouping a step of input takes memory too, which must stay a small part.
-                    step_bytes = min(workspace.fair_room // 32, _MAX_STEP_BYTES)
-                    step_rows = min(workspace.fair_room // 2048, BATCH_ROWS)
+                    step_bytes = min(workspace.fair_room // _ROOM_PER_STEP_BYTE, _MAX_STEP_BYTES)
+                    step_rows = workspace.fair_room // _ROOM_PER_STEP_ROW
                     rows = Batch.of(used, list(map(batch.named, used)), batch.num_rows)
                     for piece in rows.pieces(step_bytes, step_rows):
                         inputs.add(piece)
-                        if 2 * inputs.rows >= step_rows or 2 * inputs.nbytes >= step_bytes:
+                        many = 2 * inputs.rows >= min(step_rows, BATCH_ROWS)
+                        if many or 2 * inputs.nbytes >= step_bytes:
                             await states.add(await compute(scope, inputs.work, self._start, inputs))
             if inputs:
                 await states.add(await compute(scope, inputs.work, self._start, inputs))
@@ -222,7 +226,7 @@ class _States:
             self._spills_until_merge -= 1
         elif len(self.held) > 1:
             await self._merge_held()
-            if self.held.rows <= before * 0.75:
+            if self.held.rows <= before * _KEPT_BY_A_GOOD_MERGE:
                 return
             self._spills_until_merge = _SPILLS_BETWEEN_MERGES
         if self._may_spill:

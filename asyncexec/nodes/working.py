@@ -1,20 +1,25 @@
 """How a node that holds rows runs its kernels."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import TypeVar
 
 from asyncexec.nodes.scope import Scope
-from asyncexec.values.batch import Batch
+from asyncexec.values.batch import BATCH_ROWS, Batch
 
 T = TypeVar("T")
 
 _FEW_ROWS = 4096
+_MANY_ROWS = 2 * BATCH_ROWS
 
 
 async def compute(scope: Scope, rows: int, function: Callable[..., T], *args: object) -> T:
     """As `Scope.compute`, but where memory is scarce, on the query's one worker."""
     if rows >= _FEW_ROWS and scope.query.memory.scarce:
         return await scope.query.space.worker.run(function, *args)
+    # A node's calls differ in kind, so a quick one does not show that the next is quick too.
+    if rows > _MANY_ROWS:
+        return await asyncio.to_thread(function, *args)
     return await scope.compute(rows, function, *args)
 
 
