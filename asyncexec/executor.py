@@ -161,7 +161,6 @@ class Executor:
         shards = self._shared.shards
         for query in list(self._shared.queries):
             query.abort(ClosedError("the executor was closed"))
-        for pool in shards.pools.values():
-            pool.closed = True
+        shards.pools.refuse_new_connections()
         await shards.tasks.wait()
-        await asyncio.gather(*(pool.close() for pool in shards.pools.values()))
+        await shards.pools.close()

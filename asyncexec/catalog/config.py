@@ -19,6 +19,7 @@ class ShardSpec:
     name: str
     dsn: Dsn
     schema: str | None = None
+    replicas: tuple[Dsn, ...] = ()
 
 
 def read_config(

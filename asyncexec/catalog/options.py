@@ -11,6 +11,8 @@ from asyncexec.catalog.discovery import Search, read_searches
 from asyncexec.catalog.placements import Placement, read_placements
 from asyncexec.errors import ConfigurationError, suggest
 from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.pools import Pools
+from asyncexec.runtime.tasks import Tasks
 
 MAX_FETCH_SIZE = 2**31 - 1
 MAX_PREFETCH = 1024
@@ -37,6 +39,9 @@ class Options:
     isolated: bool | None = None
     evaluator: str | Dsn | Literal[False] | None = None
     trusted_functions: frozenset[str] = frozenset()
+
+    def new_pools(self, tasks: Tasks) -> Pools:
+        return Pools(size=self.pool_size, connect_timeout=self.connect_timeout)
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":

@@ -53,12 +53,12 @@ class Shards:
     def __init__(self, specs: Sequence[ShardSpec], options: Options) -> None:
         self.options = options
         self.tasks = Tasks()
-        self.pools: dict[Dsn, Pool] = {}
+        self.pools = options.new_pools(self.tasks)
         self.configured = [spec.name for spec in specs]
         self._specs = specs
         self.by_name = self._build(specs)
         for search in options.discover:
-            self._pool(search.dsn).has_schema_shards |= search.for_schemas
+            self.pools.get(search.dsn).has_schema_shards |= search.for_schemas
         # An evaluator that is no shard.
         self.outside: dict[str, Shard] = {}
         if isinstance(options.evaluator, Dsn):
@@ -79,7 +79,7 @@ class Shards:
             self._check_names()
 
     async def _search(self, search: Search) -> list[ShardSpec]:
-        async with errand(self._pool(search.dsn), "(discover)", (), self.tasks) as asking:
+        async with errand(self.pools.get(search.dsn), "(discover)", (), self.tasks) as asking:
             names = await search.run(asking)
         if search.for_schemas:
             return [ShardSpec(name, search.dsn, name) for name in names]
@@ -92,18 +92,10 @@ class Shards:
                 raise ConfigurationError(
                     f'two shards are named "{spec.name}"', hint='Leave one out with "exclude".'
                 )
-            pool = self._pool(spec.dsn)
+            pool = self.pools.get(spec.dsn, spec.replicas)
             pool.has_schema_shards |= spec.schema is not None
             shards[spec.name] = Shard(spec.name, pool, spec.schema, self.options.settings)
         return shards
-
-    def _pool(self, dsn: Dsn) -> Pool:
-        if dsn not in self.pools:
-            options = self.options
-            self.pools[dsn] = Pool(
-                dsn, size=options.pool_size, connect_timeout=options.connect_timeout
-            )
-        return self.pools[dsn]
 
     def _check_names(self) -> None:
         options = self.options
