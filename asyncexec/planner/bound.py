@@ -204,7 +204,8 @@ def signature(value: Any) -> Any:
         if kind == "Hole":
             held = fields["_value"]
             if isinstance(held, TableSource):
-                return held.alias, held.only, held.sample and held, *held.table.holders
+                holders = () if held.table.vacant else held.table.holders
+                return held.alias, held.only, held.sample and held, *holders
             return held
         if kind == "Literals":
             return signature(fields["_items"])

@@ -84,6 +84,7 @@ class Writer:
     ) -> None:
         self.arguments: dict[Hashable, PgType] = {}
         self.inputs: list[Piece] = []
+        self.reads_own_rows = False  # of its shard, as no other shard could
         self._context = context
         self._purpose = purpose
         self._alone = alone  # no other statement needs the same now()
@@ -166,9 +167,10 @@ class Writer:
             for name, real in source.real_names.items()
             if name in source.used or (offered and relation and real in relation.columns)
         ]
-        if relation is None:
-            assert self._purpose != "run"
+        if relation is None or table.vacant:
+            assert self._purpose != "run" or table.vacant
             return self._stand_in(source, used, hidden, shard)
+        self.reads_own_rows |= source.sharded or table.named_shard
         name = quote.qualified(relation.schema, relation.name)
         scan = ("ONLY " if source.only else "") + name
         renamed = any(visible != real for visible, real in source.real_names.items())
