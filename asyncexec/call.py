@@ -5,19 +5,22 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import TypeVar
 from weakref import WeakSet
 
 import pyarrow as pa
 
 from asyncexec import explain
+from asyncexec.catalog.health import Silent, Spare
+from asyncexec.catalog.inquiries import Contacts, Inquiries
 from asyncexec.catalog.shards import Shard, Shards, UnknownShard, find_shard
 from asyncexec.errors import (
     ClosedError,
     Error,
     PlanError,
     QueryTimeout,
+    ShardError,
+    ShardUnavailable,
     StaleCatalog,
 )
 from asyncexec.nodes import Append, ForeignScan, Limit, LocalScan, Node
@@ -26,14 +29,23 @@ from asyncexec.nodes.labelled import Labelled
 from asyncexec.nodes.query import Deadline, Environment, Query
 from asyncexec.nodes.select import Select
 from asyncexec.nodes.sites import Site
-from asyncexec.planner.planner import Planner
+from asyncexec.planner.planner import Planned, Planner
+from asyncexec.planner.survey import Attempt
 from asyncexec.values.batch import Batch
 
 T = TypeVar("T")
 
+_NO_SUCH_DATABASE = "3D000"
 # What a statement can raise once a table, a schema or a database has changed under its plan.
-_STALE_STATES = ("42", "0A000", "3D000", "3F000")
-_MAX_REFRESHES = 2
+_STALE_STATES = ("42", "0A000", _NO_SUCH_DATABASE, "3F000")
+# A function, a type or a schema is missing.
+_UNDEFINED_STATES = ("42883", "42704", "3F000")
+# A refusal that waiting will not cure: a wrong user, password or database.
+_MISCONFIGURED_STATES = ("28", _NO_SUCH_DATABASE)
+_UNTRANSLATABLE = "22P05"
+# A migration that rolls through the shards can overtake one call several times.
+_MAX_REFRESHES = 12
+_MAX_LISTED_SHARDS = 20
 
 
 class Shared:
@@ -42,7 +54,8 @@ class Shared:
     def __init__(self, shards: Shards) -> None:
         self.shards = shards
         self.planner = Planner(shards)
-        self.queries: WeakSet[Query | DirectRun] = WeakSet()
+        # All that closing has to stop.
+        self.queries: WeakSet[Query | DirectRun | Inquiries] = WeakSet([shards.inquiries])
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closing: asyncio.Task[None] | None = None
         self.undiscovered = bool(shards.options.discover)
@@ -54,10 +67,16 @@ class Shared:
         if self.loop is not asyncio.get_running_loop():
             raise ClosedError("the executor belongs to another event loop; connect on this one")
 
-    async def refresh(self, since: float, *, keep_plans: bool = False) -> None:
+    async def refresh(self, since: float) -> None:
+        """A search that fails keeps its shards and is raised, except that of `connect`."""
         self.check_usable()
-        await self.planner.refresh(since=since, keep_plans=keep_plans)
+        connecting, contacts = self.undiscovered, Contacts()
+        self.planner.refresh()
+        await self.shards.discover(since, contacts)
         self.undiscovered = False
+        for error in contacts.down.values():
+            if not connecting or (error.sqlstate or "").startswith(_MISCONFIGURED_STATES):
+                raise error
 
     def view(self, only: Sequence[str] | None) -> Mapping[str, Shard]:
         everything = self.shards.by_name
@@ -84,8 +103,10 @@ class Call:
         self._timeout = timeout
         self._partial = partial
         self._deadline: Deadline | None = None
-        self._refreshes = 0
-        self._views: Sequence[str] = ()
+        self.failures: Mapping[str, Error] = {}  # of the shards that the plan does without
+        self._attempt = Attempt(partial=partial)
+        self._planned: Planned | None = None
+        self._cured: list[str] = []  # the errors after which the catalog was refreshed
 
     async def plan(self) -> Node:
         plan, _ = await self._plan()
@@ -100,17 +121,26 @@ class Call:
             query: Query | DirectRun
             environment = self._environment()
             plain = analyze is None and not (self._partial or self._deadline)
+            spares: Sequence[Spare] = ()
             if plain and (direct := DirectRun.of(plan, environment, self._args)):
                 self._shared.check_usable()
                 self._shared.queries.add(query := direct)
                 if self.first_row_only:
                     direct.want_first_row_only()
+                spares = self._spares
             else:
                 query = await self._start(plan, analyze, False)
             try:
-                return query, await query.collect()
+                if spares:
+                    async with self._shared.shards.health.watching(spares):
+                        batches = await query.collect()
+                else:
+                    batches = await query.collect()
             except Error as error:
                 await self.recover(error)
+            else:
+                query.failures.update(self.failures)
+                return query, batches
 
     async def _start(self, plan: Node, analyze: bool | None, unwrap_explain: bool) -> Query:
         if analyze is not None and not unwrap_explain:
@@ -127,7 +157,18 @@ class Call:
             partial=self._partial,
         )
         self._shared.queries.add(query)
+
+        def give_up(silence: Error) -> None:
+            if query.columns is None:  # else rows may have been read, and it cannot start again
+                query.abort(silence)
+
+        for watch in self._shared.shards.health.watch(self._spares, give_up):
+            query.supervisor.add_done_callback(watch.end)
         return query
+
+    @property
+    def _spares(self) -> Sequence[Spare]:
+        return self._planned.watched if self._planned else ()
 
     async def explain(self, analyze: bool) -> str:
         if not analyze:
@@ -144,26 +185,68 @@ class Call:
                 await query.close()
 
     async def recover(self, error: Error) -> None:
-        """Refresh the catalog and return, if starting again may help; else raise `error`."""
-        planned = isinstance(self._query, str) and not self.on_each_shard
+        """Return if starting again may help; else raise `error`."""
+        is_sql = isinstance(self._query, str) and not self.on_each_shard
         if isinstance(error, UnknownShard):
-            curable = bool(self._shared.shards.options.discover)
+            cured = bool(self._shared.shards.options.discover) and self._refresh_for(error)
         else:
-            curable = planned and (error.sqlstate or "").startswith(_STALE_STATES)
-            curable &= error.position is None or error.shard is not None  # not a syntax error
-        if not curable or self._refreshes >= (
-            _MAX_REFRESHES if isinstance(error, StaleCatalog) else 1
-        ):
-            if error.sqlstate == "42501" and self._views:
+            cured = is_sql and (self._is_stale(error) or self._can_work_around(error))
+        if not cured:
+            views = self._planned.plan.expanded_views if self._planned else ()
+            if error.sqlstate == "42501" and views and isinstance(error, ShardError):
                 error.hint = (
-                    f'The view "{self._views[0]}" spans shards, so it is expanded, '
+                    f'The view "{views[0]}" spans shards, so it is expanded, '
                     "which needs privileges on its tables."
                 )
             raise error
-        self._refreshes += 1
+
+    def _is_stale(self, error: Error) -> bool:
+        is_syntax = error.position is not None and error.shard is None
+        if is_syntax or not (error.sqlstate or "").startswith(_STALE_STATES):
+            return False
+        self._attempt.reads_every_shard |= error.sqlstate in _UNDEFINED_STATES
+        return self._refresh_for(error)
+
+    def _refresh_for(self, error: Error) -> bool:
+        """Unless that has failed to cure the same error before."""
+        planner, attempt, planned = self._shared.planner, self._attempt, self._planned
+        repeated = error.message in self._cured and not isinstance(error, StaleCatalog)
+        if repeated or len(self._cured) >= _MAX_REFRESHES:
+            return False
         if isinstance(self._query, str):
-            self._shared.planner.forget(self._query, self._only)
-        await self._in_time(self._shared.refresh(monotonic(), keep_plans=True))
+            planner.forget(self._query, self._only)
+        attempt.shards_are_listed = False
+        if not self._cured and planned and planned.catalog_made_at < planner.catalog.made_at:
+            self._cured.append("")  # under load, the first call to notice refreshes for the rest
+            return True
+        self._cured.append(error.message)
+        self._shared.check_usable()
+        planner.refresh(keep_plans=True)
+        attempt.names_are_fresh = True
+        return True
+
+    def _can_work_around(self, error: Error) -> bool:
+        """By planning without the shard. The planner raises the error again if it cannot."""
+        shards, attempt, planned = self._shared.shards, self._attempt, self._planned
+        shard = shards.by_name.get(error.shard or "")
+        if shard is None or shard.name in attempt.down:
+            return False
+        if planned and planned.volatile and shards.options.writable:
+            return False  # it may have written
+        if error.sqlstate == _UNTRANSLATABLE and attempt.sends_rows_to_shards:
+            attempt.sends_rows_to_shards = False  # its encoding lacks another shard's character
+            return True
+        if isinstance(error, Silent):
+            return True
+        if isinstance(error, ShardUnavailable):
+            shards.health.distrust(shard.pool)
+            lost = [name for name, other in shards.by_name.items() if other.pool is shard.pool]
+            attempt.note_failure(lost, error)
+            return True
+        if isinstance(error, ShardError) and planned and shard.name in planned.plan.relies_on:
+            attempt.note_failure([shard.name], error)
+            return len(attempt.down) <= _MAX_REFRESHES  # the fault may be the statement's
+        return False
 
     async def _plan(self) -> tuple[Node, bool | None]:
         """With whether it is EXPLAIN ANALYZE; None if it is no EXPLAIN."""
@@ -171,8 +254,8 @@ class Call:
         shared.check_usable()
         if self._timeout is not None and self._deadline is None:
             self._deadline = Deadline(self._timeout)
-        if shared.undiscovered or shared.planner.expired:
-            await self._in_time(shared.refresh(shared.planner.catalog.made_at))
+        if shared.planner.expired:
+            shared.planner.refresh()
         while True:
             try:
                 return await self._in_time(self._plan_once())
@@ -180,43 +263,61 @@ class Call:
                 await self.recover(error)
 
     async def _plan_once(self) -> tuple[Node, bool | None]:
-        query, shards = self._query, self._shared.view(self._only)
-        if isinstance(query, Node):
-            sites = list(Site.of(query).walk())
-            if self._args and not any(isinstance(site.node, Select) for site in sites):
-                raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
-            environment = self._environment()
-            for site in sites:
-                if isinstance(site.node, ForeignScan):
-                    environment.shard_of(site.node)
-            return query, None
-        if self.on_each_shard:
-            return Append([Labelled(ForeignScan(name, query, self._args)) for name in shards]), None
-        plan, parsed = await self._shared.planner.plan(
-            query,
-            self._args,
-            shards,
-            self._only,
-            partial=self._partial,
-            names_are_fresh=self._refreshes > 0,
-        )
-        self._views = plan.expanded_views
-        return plan, parsed.analyze if parsed.explain else None
+        query, planner = self._query, self._shared.planner
+        self._planned = None
+        if isinstance(query, str) and not self.on_each_shard:
+            planned, self.failures = await planner.plan(
+                query, self._args, self._only, self._attempt
+            )
+            self._planned = planned
+            return planned.plan, planned.parsed.analyze if planned.parsed.explain else None
+        if self._only:
+            await planner.find_shards(self._only, self._attempt)
+        if isinstance(query, str):
+            names = await self._every_shard()
+            return Append([Labelled(ForeignScan(name, query, self._args)) for name in names]), None
+        sites = list(Site.of(query).walk())
+        if self._args and not any(isinstance(site.node, Select) for site in sites):
+            raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
+        scans = [site.node for site in sites if isinstance(site.node, ForeignScan)]
+        if self._shared.shards.searches and self._only is None:
+            named = {scan.shard for scan in scans} - self._shared.shards.outside.keys()
+            if named:
+                await planner.find_shards(sorted(named), self._attempt)
+        environment = self._environment()
+        for scan in scans:
+            environment.shard_of(scan)
+        return query, None
+
+    async def _every_shard(self) -> Mapping[str, Shard]:
+        shards = self._shared.shards
+        if self._only is None:
+            await shards.discover(self._shared.planner.catalog.made_at, self._attempt)
+            self.failures = {name: self._attempt.down[name] for name in shards.blind_searches}
+            if self.failures and not (self._partial and shards.by_name):
+                raise next(iter(self.failures.values()))
+        return self._shared.view(self._only)
 
     async def _in_time(self, work: Awaitable[T]) -> T:
         if self._deadline is None:
             return await work
+        self._attempt.awaited.clear()
         try:
             async with asyncio.timeout(self._deadline.remaining):
                 return await work
         except TimeoutError:
             message = f"the query timed out after {self._timeout:g} s, while it was being planned"
+            if awaited := sorted(set(self._attempt.awaited)):
+                more = len(awaited) - _MAX_LISTED_SHARDS
+                message += f", waiting for {', '.join(awaited[:_MAX_LISTED_SHARDS])}"
+                message += f" and {more} more" if more > 0 else ""
             raise QueryTimeout(message, sqlstate="57014") from None
 
     def _environment(self) -> Environment:
         shards = self._shared.shards
         evaluator = shards.options.evaluator
-        named = (
-            {evaluator: shards.by_name[evaluator]} if isinstance(evaluator, str) else shards.outside
-        )
-        return Environment(self._shared.view(self._only), shards.options, shards.tasks, named)
+        named: Mapping[str, Shard] = shards.outside
+        if isinstance(evaluator, str) and evaluator in shards.by_name:
+            named = {evaluator: shards.by_name[evaluator]}
+        view = self._planned.shards if self._planned else self._shared.view(self._only)
+        return Environment(view, shards.options, shards.tasks, named)

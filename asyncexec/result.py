@@ -138,7 +138,7 @@ class Stream:
 
     @property
     def failures(self) -> dict[str, Error]:
-        return self._entered.failures
+        return {**self._call.failures, **self._entered.failures}
 
     @property
     def stats(self) -> QueryStats:

@@ -207,7 +207,7 @@ async def test_clear_errors(executor, sql, message):
 )
 async def test_a_misspelt_configuration(connect, options, message):
     with pytest.raises(asyncexec.ConfigurationError, match=message):
-        await (await connect(**options)).run("SELECT 1")
+        await (await connect(**options)).run("SELECT FROM orders")
 
 
 async def test_the_evaluator(connect, cluster, oracle, monkeypatch):

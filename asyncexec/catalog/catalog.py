@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from time import monotonic
+from functools import cached_property, partial
 
 from asyncexec.catalog.database import SYSTEM_SCHEMAS, Attribute, Database, Function, Relation
+from asyncexec.catalog.inquiries import Contacts, Inquiry
 from asyncexec.catalog.placements import Locator, Placement
 from asyncexec.catalog.shards import Shard, Shards
-from asyncexec.errors import ConfigurationError, PlanError, suggest
+from asyncexec.errors import ConfigurationError, PlanError, ShardUnavailable, suggest
 from asyncexec.postgres.pool import Pool
-from asyncexec.runtime.tasks import together
 
 
 class NotRead(Exception):
-    """Its argument is a name that the catalog must be asked to `read`."""
+    """The catalog must `read` a table's name on any one of some shards."""
+
+    def __init__(self, name: str, shards: Sequence[str]) -> None:
+        self.name = name
+        self.shards = shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +30,12 @@ class Table:
     name: str
     relations: Mapping[str, Relation]  # by shard; several shards may see one relation
     missing: Mapping[str, Sequence[str]]  # the schemas in which each other shard lacks it
+    unread: Sequence[str] = ()  # the shards of which it is not known whether they have it
     replicated: bool = False
     placement: Placement | None = None
     key: str | None = None
     named_shard: bool = False
+    vacant: bool = False  # its shards are left out, and `relations` only tells its columns
 
     @cached_property
     def holders(self) -> dict[Relation, str]:
@@ -56,18 +61,22 @@ class Table:
             self,
             relations={s: r for s, r in self.relations.items() if r in kept},
             missing={s: path for s, path in self.missing.items() if s in shards},
+            unread=[s for s in self.unread if s in shards],
         )
 
 
 class Catalog:
-    """Read lazily and never changed by a migration: a refresh makes a new one."""
+    """Read lazily, a database at a time, and never changed by a migration: a refresh makes a new
+    one. So it answers for the shards that have been read, and says which have not."""
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: Shards, made_at: float) -> None:
         self.shards = shards
         self.options = shards.options
         self.all_shards = shards.by_name
-        self.made_at = monotonic()
+        self.made_at = made_at
+        self.readings = 0  # grows with what it knows
         self._databases: defaultdict[Pool, Database] = defaultdict(Database)
+        self._pools = dict.fromkeys(shard.pool for shard in self.all_shards.values())
         self._placed = {t: p for p in self.options.placements for t in p.keys}
         self._declared = [*self.options.replicated, *self._placed]
         self._checked = False
@@ -75,25 +84,45 @@ class Catalog:
     def database(self, shard: Shard) -> Database:
         return self._databases[shard.pool]
 
-    async def read(self, names: Iterable[str], shards: Mapping[str, Shard]) -> None:
+    def inquiries(
+        self, names: Collection[str], shards: Iterable[Shard], contacts: Contacts
+    ) -> list[Inquiry]:
+        """To learn of these tables on those shards that do not know of them and are not down."""
         wanted = {*names, *self._declared, *(name.partition(".")[2] for name in self._declared)}
-        by_pool = {s.pool: s for s in reversed([*shards.values(), *self.shards.outside.values()])}
-        schemas = [shard.schema for shard in self.all_shards.values() if shard.schema]
-        await together(
-            self.database(shard).read(wanted, shard, schemas, self.shards.tasks)
-            for shard in by_pool.values()
-            if not self.database(shard).knows(wanted)
-        )
-        if not self._checked and len(shards) == len(self.all_shards):
-            self._check_declarations()
-            self._checked = True
+        by_pool: defaultdict[Pool, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            if shard.name not in contacts.down:
+                by_pool[shard.pool].append(shard)
+        return [
+            Inquiry((self, pool), [s.name for s in group], partial(self._read, wanted, group[0]))
+            for pool, group in by_pool.items()
+            if not self._databases[pool].knows(wanted)
+        ]
 
-    def find(self, path: Sequence[str], shards: Mapping[str, Shard]) -> Table:
-        """`path` is `[table]`, `[schema or shard, table]` or `[shard, schema, table]`."""
+    def pinned(self, shard: Shard) -> Shard:
+        """With the settings under which it computes as the others do. It must have been read."""
+        corrections = self.shards.conventions.corrections(shard.pool)
+        if not corrections:
+            return shard
+        return replace(shard, common_settings=(*shard.common_settings, *corrections))
+
+    def find(
+        self, path: Sequence[str], shards: Mapping[str, Shard], left_out: Collection[str] = ()
+    ) -> Table:
+        """`path` is `[table]`, `[schema or shard, table]` or `[shard, schema, table]`.
+
+        If it names an unread shard that is `left_out`, another shard's table tells the columns.
+        """
         *qualifiers, name = path
-        if not all(self.database(shard).knows([name]) for shard in shards.values()):
-            raise NotRead(name)
         named_shard = bool(qualifiers) and (qualifiers[0] in self.all_shards or len(path) == 3)
+        owner = shards.get(qualifiers[0]) if named_shard else None
+        if owner and not self.database(owner).knows([name]):
+            if owner.name not in left_out:
+                raise NotRead(name, [owner.name])
+            others = self._look_up(name, qualifiers[1:], shards)
+            if not others.relations:
+                raise NotRead(name, [owner.name, *others.unread])
+            return Table(name, {owner.name: next(iter(others.holders))}, {}, named_shard=True)
         if named_shard and len(path) == 2:
             named_shard = self._means_the_shard(qualifiers[0], name, shards)
         if named_shard:
@@ -104,6 +133,8 @@ class Catalog:
                 )
             shards = {shard_name: shards[shard_name]}
         table = self._look_up(name, qualifiers, shards)
+        if not table.relations and table.unread:
+            raise NotRead(name, table.unread)
         if not table.relations:
             databases = {self.database(shard) for shard in shards.values()}
             known = sorted({other for database in databases for other in database.table_names})
@@ -115,14 +146,14 @@ class Catalog:
             raise PlanError(f'relation "{".".join(path)}" does not exist{advice}', sqlstate="42P01")
         return replace(table, named_shard=named_shard)
 
-    def functions(self, path: Sequence[str], shards: Iterable[Shard]) -> list[Function]:
+    def functions(self, path: Sequence[str], shards: Iterable[Shard]) -> set[Function]:
         """All that a function's or an operator's name may mean."""
         *qualifiers, name = path
-        found = []
+        found: set[Function] = set()
         for shard in shards:
-            schemas = qualifiers[-1:] or self.search_path(shard)
-            overloads = self.database(shard).functions.get(name, ())
-            found += [f for f in overloads if any(schema in f.schemas for schema in schemas)]
+            if overloads := self.database(shard).functions.get(name):
+                schemas = qualifiers[-1:] or self.search_path(shard)
+                found.update(f for f in overloads if not f.schemas.isdisjoint(schemas))
         return found
 
     def locator(self, table: Table) -> Locator | None:
@@ -139,16 +170,33 @@ class Catalog:
         own = [shard.schema, "public"] if shard.schema else self.database(shard).search_path
         return ["pg_catalog", *own]
 
+    async def _read(self, names: Collection[str], shard: Shard) -> None:
+        database = self.database(shard)
+        schemas = [each.schema for each in self.all_shards.values() if each.schema]
+
+        def on_read() -> None:
+            self.shards.conventions.learn(shard.pool, database.settings, self._pools)
+            self.readings += 1
+
+        try:
+            await database.read(names, shard, schemas, self.shards.tasks, on_read)
+        except ShardUnavailable:
+            self.shards.health.distrust(shard.pool)
+            raise
+
     def _look_up(self, name: str, schemas: Sequence[str], shards: Mapping[str, Shard]) -> Table:
-        relations, missing = {}, {}
+        relations, missing, unread = {}, {}, []
         for shard in shards.values():
-            by_schema = self.database(shard).relations.get(name, {})
+            if not (database := self.database(shard)).knows([name]):
+                unread.append(shard.name)
+                continue
+            by_schema = database.relations.get(name, {})
             path = schemas or self.search_path(shard)
             if found := next((by_schema[schema] for schema in path if schema in by_schema), None):
                 relations[shard.name] = found
             else:
                 missing[shard.name] = path
-        table = Table(name, relations, missing)
+        table = Table(name, relations, missing, unread)
         declared = self._declared_as(table, bool(schemas), shards)
         placement = self._placed.get(declared)
         return replace(
@@ -171,10 +219,16 @@ class Catalog:
 
     def _means_the_shard(self, qualifier: str, name: str, shards: Mapping[str, Shard]) -> bool:
         shard = self.all_shards[qualifier]
-        in_schema = set(self._look_up(name, [qualifier], shards).relations.values())
-        if not in_schema or qualifier not in shards:
+        if qualifier not in shards:
             return True
+        as_schema = self._look_up(name, [qualifier], shards)
+        in_schema = set(as_schema.relations.values())
         on_shard = set(self._look_up(name, (), {qualifier: shard}).relations.values())
+        if not in_schema:
+            hopes = [s for s in as_schema.unread if not self.shards.health.doubts(shards[s])]
+            if hopes and not on_shard:
+                raise NotRead(name, hopes)
+            return True
         if on_shard and in_schema != on_shard:
             raise PlanError(
                 f'"{qualifier}.{name}" is ambiguous: "{qualifier}" is both a shard and a schema',
@@ -183,9 +237,14 @@ class Catalog:
             )
         return bool(on_shard)
 
-    def _check_declarations(self) -> None:
-        databases = {self.database(shard) for shard in self.all_shards.values()}
-        for declared in self._declared if databases else ():
+    def check_declarations(self) -> None:
+        """Does nothing until every shard has been read, since any may be the one with a table."""
+        if self._checked or not self._declared or self.shards.blind_searches:
+            return
+        databases = [self._databases[pool] for pool in self._pools]
+        if not all(database.knows(()) for database in databases):
+            return
+        for declared in self._declared:
             schema, _, name = declared.partition(".")
             relations = [
                 relation
@@ -209,3 +268,4 @@ class Catalog:
                     f'a placement names the column "{key}", which "{declared}" does not have'
                     + suggest(key, columns)
                 )
+        self._checked = True

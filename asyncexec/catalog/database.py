@@ -3,17 +3,23 @@
 import asyncio
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from asyncexec.catalog import conventions, views
 from asyncexec.catalog.shards import Shard
+from asyncexec.errors import ShardError
 from asyncexec.postgres.errand import Errand, answers, errand, question
+from asyncexec.postgres.flight import Step
 from asyncexec.postgres.oids import TypeNames
-from asyncexec.postgres.orders import describe_collation
+from asyncexec.postgres.orders import describe_case_rules, describe_collation
+from asyncexec.postgres.settings import set_locally
 from asyncexec.runtime.tasks import Tasks
 from asyncexec.sql.quote import identifier
-from asyncexec.values.types import STRINGS, Collation, PgType
+from asyncexec.values.types import STRINGS, UNKNOWN_COLLATION, Collation, PgType
+
+T = TypeVar("T")
 
 SYSTEM_SCHEMAS = ("pg_catalog", "information_schema")
 
@@ -27,13 +33,30 @@ WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_'
 _SETTING = f"""
 SELECT pg_catalog.json_build_array(
     pg_catalog.current_schemas(false), pg_catalog.to_jsonb(d),
-    ARRAY(SELECT DISTINCT c.relname {_USERS_TABLES}))
+    ARRAY(SELECT DISTINCT c.relname {_USERS_TABLES}),
+    (SELECT pg_catalog.json_object_agg(name, pg_catalog.current_setting(name))
+     FROM pg_catalog.unnest($1::text[]) AS name))
 FROM pg_catalog.pg_database d WHERE d.datname = pg_catalog.current_database()
 """
 _COLLATIONS = """
 SELECT pg_catalog.to_jsonb(c) FROM pg_catalog.pg_collation c
-WHERE c.oid IN (SELECT attcollation FROM pg_catalog.pg_attribute)
+WHERE c.oid IN (SELECT attcollation FROM pg_catalog.pg_attribute) OR c.collprovider = 'd'
 """
+# So that every shard prints a view's constants alike, and in a form that any can read back.
+_FOR_PRINTING = (
+    ("TimeZone", "UTC"),
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("standard_conforming_strings", "on"),
+    ("quote_all_identifiers", "off"),
+)
+# What printing a view can raise while a migration holds or drops its tables.
+_PASSING_STATES = ("40P01", "42P01", "XX000")
+_MAX_READINGS = 3
+# More rows than this are digested in a thread.
+_MAX_INLINE_ROWS = 400
 # The query of a tenant's view leaves out that tenant's schema, and names every other.
 _RELATIONS = f"""
 SELECT pg_catalog.json_build_array(
@@ -54,7 +77,8 @@ SELECT pg_catalog.json_build_array(
                   THEN pg_catalog.quote_ident(n.nspname) ELSE '' END, true) IS NOT NULL
         THEN pg_catalog.pg_get_viewdef(c.oid) END
     END,
-    r.xmin::text, c.relhassubclass AND c.relkind = 'r')
+    CASE WHEN r.oid IS NOT NULL THEN {views.VERSION} END,
+    c.relhassubclass AND c.relkind = 'r')
 FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid
@@ -110,7 +134,7 @@ class Relation:
 class Function(NamedTuple):
     """Some overloads of a name, or an operator."""
 
-    schemas: Sequence[str]
+    schemas: frozenset[str]
     aggregate: bool
     volatile: bool
     returns_set: bool
@@ -121,32 +145,47 @@ class Database:
     def __init__(self) -> None:
         self.search_path: Sequence[str] = ()
         self.table_names: frozenset[str] = frozenset()
-        self.relations: defaultdict[str, dict[str, Relation]] = defaultdict(dict)  # name, schema
-        self.functions: defaultdict[str, list[Function]] = defaultdict(list)
+        self.relations: dict[str, dict[str, Relation]] = {}  # by name, then by schema
+        self.functions: Mapping[str, list[Function]] = {}
         self.function_names: frozenset[str] = frozenset()
         self.enum_names: frozenset[str] = frozenset()
+        self.settings: Mapping[str, str] = {}
+        self.encoding = ""
+        self.collation = UNKNOWN_COLLATION  # its default
+        self.case_rules = ""  # what decides its letters and their cases
         self._asked: set[str] = set()
         self._read = False
-        self._lock = asyncio.Lock()
 
     def knows(self, names: Collection[str]) -> bool:
-        return self._read and all(name in self._asked for name in names)
+        return self._read and self._asked.issuperset(names)
 
     async def read(
-        self, names: Collection[str], shard: Shard, tenant_schemas: Collection[str], tasks: Tasks
+        self,
+        names: Collection[str],
+        shard: Shard,
+        tenant_schemas: Collection[str],
+        tasks: Tasks,
+        on_read: Callable[[], None],
     ) -> None:
-        """Learn of the relations with these names, in every schema."""
-        async with self._lock:
-            if self.knows(names):
-                return
-            settings = (*shard.database_settings, ("jit", "off"))
-            async with errand(shard.pool, shard.name, settings, tasks) as asking:
-                await self._ask(asking, names, tenant_schemas, shard.pool.types)
+        """Learn of the relations with these names, in every schema.
+
+        `on_read` is called before any other task can see them.
+        """
+        settings = (*shard.database_settings, ("jit", "off"))
+        for attempts_left in reversed(range(_MAX_READINGS)):
+            try:
+                async with errand(shard.pool, shard.name, settings, tasks) as asking:
+                    await self._ask(asking, names, tenant_schemas, shard.pool.types)
+                    on_read()
+                    return
+            except ShardError as error:
+                if not attempts_left or error.sqlstate not in _PASSING_STATES:
+                    raise
 
     async def _ask(
         self, asking: Errand, names: Collection[str], schemas: Collection[str], types: TypeNames
     ) -> None:
-        setting, collations = question(_SETTING), question(_COLLATIONS)
+        setting, collations = question(_SETTING, conventions.NAMES), question(_COLLATIONS)
         functions, enums = question(_FUNCTIONS), question(_ENUMS)
         function_names = question(_FUNCTION_NAMES)
         relations = question(_RELATIONS, names, schemas)  # last, since it changes the path
@@ -154,32 +193,56 @@ class Database:
             setting,
             collations,
             *([] if self._read else [functions, function_names, enums]),
+            Step(set_locally(_FOR_PRINTING)),
             relations,
         )
-        found = answers(relations)
+        found = await _computed(len(relations.rows), lambda: answers(relations))
         await asking.learn_types({column[1] for row in found for column in row[3] or ()})
 
-        [(self.search_path, database, table_names)] = answers(setting)
-        self.table_names = frozenset(table_names)
-        by_oid = {
-            int(row["oid"]): describe_collation(
+        [(search_path, database, table_names, settings)] = answers(setting)
+        by_oid = {}
+        for row in answers(collations):
+            collation = describe_collation(
                 identifier(row["collname"]), row, database, asking.encoding
             )
-            for row in answers(collations)
-        }
-        for schema, name, rows, columns, query, version, inherited in found:
-            attributes = {row[0]: _attribute(row[1:], types, by_oid) for row in columns or ()}
-            relation = Relation(schema, name, attributes, max(rows, 0), query, version, inherited)
-            self.relations[name].setdefault(schema, relation)
-            if schema not in SYSTEM_SCHEMAS:
-                self._asked.add(name)
+            by_oid[int(row["oid"])] = collation
+            if row["collprovider"] == "d":
+                self.collation = collation
+        built = await _computed(len(found), lambda: _relations(found, types, by_oid))
+
+        # Nothing waits from here on, so no statement is bound to half of it.
+        self.search_path, self.table_names = search_path, frozenset(table_names)
+        self.settings, self.encoding = settings, asking.encoding
+        self.case_rules = describe_case_rules(database)
+        for relation in built:
+            self.relations.setdefault(relation.name, {}).setdefault(relation.schema, relation)
+            if relation.schema not in SYSTEM_SCHEMAS:
+                self._asked.add(relation.name)
         self._asked.update(names)
         if not self._read:
-            for name, *traits in answers(functions):
-                self.functions[name].append(Function(*traits))
+            overloads = defaultdict(list)
+            for name, in_schemas, *traits in answers(functions):
+                overloads[name].append(Function(frozenset(in_schemas), *traits))
+            self.functions = overloads
             self.function_names = frozenset(map(sys.intern, answers(function_names)[0]))
             self.enum_names = frozenset(name for (name,) in enums.rows)
         self._read = True
+
+
+async def _computed(rows: int, compute: Callable[[], T]) -> T:
+    return await asyncio.to_thread(compute) if rows > _MAX_INLINE_ROWS else compute()
+
+
+def _relations(
+    rows: list[Any], types: TypeNames, collations: dict[int, Collation]
+) -> list[Relation]:
+    shared: dict[str, dict[str, Attribute]] = {}  # most tenants have the very same columns
+    relations = []
+    for schema, name, count, columns, *rest in rows:
+        if (key := repr(columns)) not in shared:
+            shared[key] = {c[0]: _attribute(c[1:], types, collations) for c in columns or ()}
+        relations.append(Relation(schema, name, shared[key], max(count, 0), *rest))
+    return relations
 
 
 def _attribute(row: list[Any], types: TypeNames, collations: dict[int, Collation]) -> Attribute:
@@ -187,6 +250,8 @@ def _attribute(row: list[Any], types: TypeNames, collations: dict[int, Collation
     pg_type = types.resolve(oid, typmod)
     if pg_type.kind in STRINGS:
         pg_type = replace(pg_type, collation=collations.get(collation, pg_type.collation))
+    elif (item := pg_type.element) and item.kind in STRINGS and collation in collations:
+        pg_type = replace(pg_type, element=replace(item, collation=collations[collation]))
     if labels:
         pg_type = replace(pg_type, labels=tuple(labels))
     return Attribute(pg_type, (type_name, typmod), not_null, bool(in_key), bool(indexed))

@@ -1,25 +1,35 @@
 """The shards, and the pools that those with the same DSN share."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from time import monotonic
 from typing import TypeVar
 
 from asyncexec.catalog.config import ShardSpec
+from asyncexec.catalog.conventions import Conventions
 from asyncexec.catalog.discovery import Search
+from asyncexec.catalog.health import Health
+from asyncexec.catalog.inquiries import Contacts, Inquiries, Inquiry
 from asyncexec.catalog.options import Options
-from asyncexec.errors import ConfigurationError, PlanError, suggest
+from asyncexec.errors import ConfigurationError, PlanError, ShardError, suggest
 from asyncexec.postgres.dsn import Dsn
 from asyncexec.postgres.errand import errand
 from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.settings import Settings
-from asyncexec.runtime.tasks import Tasks, together
+from asyncexec.runtime.tasks import Tasks
 from asyncexec.sql.quote import identifier
 
 T = TypeVar("T")
 
 # The name of an evaluator that was given as a DSN.
 EVALUATOR = "(evaluator)"
+# Stands for the shards that discovery has yet to find.
+UNDISCOVERED = "(discover)"
+
+_log = logging.getLogger("asyncexec.catalog")
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,15 @@ class Shards:
         self.options = options
         self.tasks = Tasks()
         self.pools = options.new_pools(self.tasks)
+        self.inquiries = Inquiries(self.tasks, 2 * options.connect_timeout)
+        self.health = Health(self.tasks)
+        self.conventions = Conventions(options.settings)
+        self.searches = {
+            UNDISCOVERED if len(options.discover) == 1 else f"(discover {number})": search
+            for number, search in enumerate(options.discover, 1)
+        }
+        self._found: dict[str, list[ShardSpec]] = {}  # by search
+        self._searched_at: dict[str, float] = {}
         self.configured = [spec.name for spec in specs]
         self._specs = specs
         self.by_name = self._build(specs)
@@ -70,20 +89,50 @@ class Shards:
     def are_tenants(self) -> bool:
         return bool(self.options.discover) or any(spec.schema for spec in self._specs)
 
-    async def discover(self) -> None:
-        found = await together(map(self._search, self.options.discover))
-        specs = [*self._specs, *(spec for specs in found for spec in specs)]
-        if (shards := self._build(specs)) != self.by_name:
-            self.by_name = shards
-        if self.options.discover:
-            self._check_names()
+    @property
+    def blind_searches(self) -> list[str]:
+        """Those that have never succeeded, so that nothing is known of their shards."""
+        return [name for name in self.searches if name not in self._found]
 
-    async def _search(self, search: Search) -> list[ShardSpec]:
-        async with errand(self.pools.get(search.dsn), "(discover)", (), self.tasks) as asking:
-            names = await search.run(asking)
-        if search.for_schemas:
-            return [ShardSpec(name, search.dsn, name) for name in names]
-        return [ShardSpec(name, search.dsn.with_database(name)) for name in names]
+    def could_discover(self, name: str) -> bool:
+        return any(
+            any(fnmatchcase(name, pattern) for pattern in search.patterns)
+            and not any(fnmatchcase(name, pattern) for pattern in search.excluded)
+            for search in self.searches.values()
+        )
+
+    def due_searches(self, since: float, contacts: Contacts) -> list[Inquiry]:
+        """Those that are still to be tried for a list of shards as it was at `since`, or later."""
+        return [
+            Inquiry(name, [name], partial(self._search, name))
+            for name in self.searches
+            if name not in contacts.down
+            and (name not in self._found or self._searched_at[name] < since)
+        ]
+
+    async def discover(self, since: float, contacts: Contacts, wanted: Sequence[str] = ()) -> None:
+        """If some shards are `wanted`, only until they are found."""
+        while due := self.due_searches(since, contacts):
+            if wanted and all(name in self.by_name for name in wanted):
+                return
+            await self.inquiries.wait(due, contacts, any_one=bool(wanted))
+
+    async def _search(self, name: str) -> None:
+        search, started = self.searches[name], monotonic()
+        try:
+            async with errand(self.pools.get(search.dsn), name, (), self.tasks) as asking:
+                names = await search.run(asking)
+        except ShardError as error:
+            self._searched_at[name] = started
+            _log.warning("could not discover shards: %s", error)
+            raise
+        found = self._found | {name: [_spec_of(search, match) for match in names]}
+        shards = self._build([*self._specs, *(s for n in self.searches for s in found.get(n, ()))])
+        if shards != self.by_name:
+            self.by_name = shards
+        self._found, self._searched_at[name] = found, started
+        if not self.blind_searches:
+            self._check_names()
 
     def _build(self, specs: Sequence[ShardSpec]) -> dict[str, Shard]:
         shards: dict[str, Shard] = {}
@@ -114,6 +163,12 @@ class Shards:
                 raise ConfigurationError(
                     f'{owner} names the unknown shard "{name}"{suggest(name, self.by_name)}'
                 )
+
+
+def _spec_of(search: Search, name: str) -> ShardSpec:
+    if search.for_schemas:
+        return ShardSpec(name, search.dsn, name)
+    return ShardSpec(name, search.dsn.with_database(name))
 
 
 def find_shard(shards: Mapping[str, T], name: str) -> T:

@@ -18,6 +18,9 @@ class Select(Operator):
 
     `guard` runs beside the child, and gives a row if a view has changed or a table has appeared.
     No row is passed on before it has ended.
+
+    A partial answer `relies_on` the shards that were chosen to read what is not their own, such as
+    a replicated table. Leaving one out would lose other shards' rows, so its failure is raised.
     """
 
     child: Node
@@ -27,6 +30,8 @@ class Select(Operator):
     guard: Node | None = None
     expanded_views: Sequence[str] = ()
     args: Sequence[object] | None = None  # those that it was planned for, if any
+    left_out: Sequence[str] = ()  # the shards that were down when it was planned
+    relies_on: Sequence[str] = ()
 
     def inputs(self) -> Sequence[Input]:
         return [Input(node) for node in (self.child, self.guard) if node is not None]
@@ -35,11 +40,9 @@ class Select(Operator):
         return self.names
 
     def details(self) -> str:
-        more = len(self.pruned) - _MAX_LISTED_SHARDS
-        pruned = ", ".join(self.pruned[:_MAX_LISTED_SHARDS]) + (
-            f" and {more} more" if more > 0 else ""
-        )
-        return ", ".join(self.names) + (f"; pruned {pruned}" if pruned else "")
+        notes = {"pruned": self.pruned, "without": self.left_out}
+        listed = (f"; {what} {_list(shards)}" for what, shards in notes.items() if shards)
+        return ", ".join(self.names) + "".join(listed)
 
     def check_args(self, args: Sequence[object]) -> None:
         if len(args) != self.parameter_count:
@@ -58,6 +61,7 @@ class Select(Operator):
         try:
             async with Reader(child) as batches:
                 async for batch in batches:
+                    self._check_failures(scope)
                     if batch.columns is not seen:
                         for guard in guards if seen is None else ():
                             if any([changes.num_rows async for changes in guard]):
@@ -66,5 +70,16 @@ class Select(Operator):
                         named = zip(self.names, seen, strict=True)
                         columns = tuple(Column(name, column.type) for name, column in named)
                     yield Batch(columns, batch.arrays, batch.num_rows)
+            self._check_failures(scope)
         finally:
             await scope.stop([guard.task for guard in guards])
+
+    def _check_failures(self, scope: Scope) -> None:
+        for shard in self.relies_on:
+            if failure := scope.query.failures.get(shard):
+                raise failure
+
+
+def _list(shards: Sequence[str]) -> str:
+    more = len(shards) - _MAX_LISTED_SHARDS
+    return ", ".join(shards[:_MAX_LISTED_SHARDS]) + (f" and {more} more" if more > 0 else "")

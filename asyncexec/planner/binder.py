@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from asyncexec.catalog.catalog import Catalog, Table
@@ -44,10 +43,12 @@ def bind(
     query: Tree,
     catalog: Catalog,
     shards: Mapping[str, Shard],
-    kept: Sequence[Collection[str] | None] = (),
+    tables: Sequence[Table] = (),
+    *,
+    left_out: Collection[str] = (),
 ) -> Bound:
-    """`kept` has, for each table in order, the shards that pruning left; None for all."""
-    binder = Binder(catalog, shards, kept)
+    """`tables` are those of an earlier binding, in order, each on the shards to be read."""
+    binder = Binder(catalog, shards, tables, left_out)
     binder.mentions_shard = any(fields.get("sval") == SHARD for _, fields in walk(query))
     binder.bound.query = binder.select(query, None, {}, None)
     check_hidden_columns_stay_hidden(binder.bound.tables)
@@ -56,30 +57,29 @@ def bind(
 
 class Binder:
     def __init__(
-        self, catalog: Catalog, shards: Mapping[str, Shard], kept: Sequence[Collection[str] | None]
+        self,
+        catalog: Catalog,
+        shards: Mapping[str, Shard],
+        tables: Sequence[Table],
+        left_out: Collection[str],
     ) -> None:
         self.bound = Bound()
         self.mentions_shard = False
         self._catalog = catalog
         self._shards = shards
-        self._kept = kept
+        self._tables = tables
+        self._left_out = left_out
+        self._found: dict[tuple[str, ...], Table] = {}
         self._calls = calls.Calls(catalog, shards, self.bound)
         self._open_views: list[str] = []
 
     def find_table(self, path: Sequence[str]) -> Table:
-        return self._catalog.find(path, self._shards)
+        if (key := tuple(path)) not in self._found:
+            self._found[key] = self._catalog.find(path, self._shards, self._left_out)
+        return self._found[key]
 
     def narrowed(self, table: Table) -> Table:
-        kept = self._kept[len(self.bound.tables)] if self._kept else None
-        if kept is None:
-            return table
-        narrow = table.on(kept)
-        # With no shard left, any one gives the right nothing.
-        return (
-            narrow
-            if narrow.relations
-            else replace(table.on([*table.relations][:1]), missing=narrow.missing)
-        )
+        return self._tables[len(self.bound.tables)] if self._tables else table
 
     def expands(self, table: Table) -> bool:
         """A view must be expanded only if it is to mean what it would on one server."""

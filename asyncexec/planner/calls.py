@@ -46,7 +46,7 @@ class Calls:
         self._catalog = catalog
         self._shards = shards
         self._bound = bound
-        self._known: dict[tuple[str, ...], list[Function]] = {}
+        self._known: dict[tuple[str, ...], set[Function]] = {}
 
     def note_names(self, kind: str, fields: Tree) -> None:
         """Whether the node may name something that each tenant has its own copy of."""
@@ -60,10 +60,7 @@ class Calls:
             own = name not in ("C", "POSIX", "default") and not name.endswith("-x-icu")
         elif kind in ("FuncCall", "A_Expr"):
             overloads = self._overloads(strings(fields.get("funcname") or fields["name"]))
-            schemas = {schema for overload in overloads for schema in overload.schemas}
-            own = any(overload.opaque for overload in overloads) or bool(
-                schemas - {"pg_catalog", "public"}
-            )
+            own = any(f.opaque or not f.schemas <= {"pg_catalog", "public"} for f in overloads)
         self._bound.needs_search_path |= own
 
     def classify(self, kind: str, call: Tree, level: Level) -> Tree:
@@ -94,7 +91,7 @@ class Calls:
             block.aggregated = True
         return call
 
-    def _overloads(self, path: Sequence[str]) -> list[Function]:
+    def _overloads(self, path: Sequence[str]) -> set[Function]:
         key = tuple(path)
         if key not in self._known:
             self._known[key] = self._catalog.functions(path, self._shards.values())

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
-from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.catalog import Catalog, NotRead
+from asyncexec.catalog.inquiries import Contacts
 from asyncexec.catalog.shards import EVALUATOR, Shard
-from asyncexec.errors import UnsupportedError
+from asyncexec.errors import ShardUnavailable, UnsupportedError
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.limit import Limit
 from asyncexec.nodes.planned_scan import PlannedScan
@@ -19,6 +21,7 @@ from asyncexec.nodes.query import Environment, Query
 from asyncexec.planner import drift
 from asyncexec.planner.bound import Bound, source_of, tables_in
 from asyncexec.planner.places import Places
+from asyncexec.planner.roster import Roster
 from asyncexec.planner.sharing import Sharing
 from asyncexec.planner.writer import Writer
 from asyncexec.postgres.errand import Description, Errand, errand
@@ -40,40 +43,47 @@ class Context:
     def __init__(
         self,
         catalog: Catalog,
-        shards: Mapping[str, Shard],
+        roster: Roster,
         bound: Bound,
         disabled_rules: Collection[str],
         descriptions: dict[str, Description],
         args: Sequence[object],
+        contacts: Contacts,
     ) -> None:
         self.catalog = catalog
         self.options = catalog.options
-        self.shards = shards
+        self.shards = roster.shards
         self.bound = bound
-        self.places = Places(shards)
+        self.places = Places(roster.shards)
         self.tenant_schemas = {shard.schema for shard in catalog.all_shards.values()}
         self.parameters: Sequence[PgType] = ()
         self.columns: Columns = ()
         self.args: Sequence[object] | None = args  # of the first call, to estimate by
         self.sharing = Sharing()
         self.spare_plans_left = _MAX_SPARE_PLANS
-        self.home = self._choose_home()
+        self.home = self._choose_home(roster.hosts)
         chosen = self.options.evaluator
         self.evaluator_name = (
             chosen if isinstance(chosen, str) else EVALUATOR if chosen else self.home.name
         )
         self._disabled_rules = disabled_rules
         self._descriptions = descriptions
+        self._contacts = contacts
+        self.used: dict[str, Shard] = {}  # every server that is given a statement
+        self.relied_on: set[str] = set()  # for statements that any of several shards could run
 
     def allows(self, rule: str) -> bool:
         return rule not in self._disabled_rules
 
     async def check(self) -> None:
         """Has a server find the statement's errors, its parameters and its columns."""
-        sql = Writer(self, "check").write(deparse(self.bound.query), self.home)
-        self.parameters, self.columns = await self._ask(sql, self.home, 0)
+        self.parameters, self.columns = await self.prepare(self.bound.query)
         if len(self.args or ()) != len(self.parameters):
             self.args = None
+
+    async def prepare(self, statement: Tree) -> Description:
+        sql = Writer(self, "check").write(deparse(statement), self.home)
+        return await self._ask(sql, self.home, 0)
 
     async def describe(
         self, query: Tree, template: Template | None = None, on: str | None = None
@@ -94,6 +104,9 @@ class Context:
     ) -> PlannedScan:
         if settings is None:
             settings = shard.settings if self.bound.needs_search_path else shard.database_settings
+        self.used[shard.name] = shard
+        if not writer.reads_own_rows:
+            self.relied_on.add(shard.name)
         if writer.inputs:
             settings = (*settings, *_SETTINGS_FOR_ARRAYS)
         known = Description(tuple(writer.arguments.values()), numbered(columns))
@@ -111,6 +124,7 @@ class Context:
     ) -> PlannedScan:
         shard = self.evaluator(reason)
         scan = self.scan(sql, writer, shard, columns, shard.settings)
+        self.relied_on.add(shard.name)
         return replace(scan, essential=True)
 
     @property
@@ -119,7 +133,17 @@ class Context:
 
     def evaluator(self, reason: str) -> Shard:
         self.require_sending(reason)
-        return self._evaluators[self.evaluator_name]
+        name = self.evaluator_name
+        if name in self.shards:
+            return self.shards[name]
+        if name in self._contacts.down or name not in self._evaluators:
+            blind = self.catalog.shards.blind_searches
+            raise self._contacts.down.get(name) or ShardUnavailable(
+                f"the evaluator has not been found by {', '.join(blind)}", shard=name
+            )
+        if not self.catalog.database(self._evaluators[name]).knows(()):
+            raise NotRead("", [name])
+        return self.catalog.pinned(self._evaluators[name])
 
     def require_sending(self, reason: str) -> None:
         if not self.may_send_rows:
@@ -137,11 +161,17 @@ class Context:
             for t in tables
         )
 
-    def errand(
-        self, shard: Shard, *settings: tuple[str, str]
-    ) -> AbstractAsyncContextManager[Errand]:
+    @asynccontextmanager
+    async def errand(self, shard: Shard, *settings: tuple[str, str]) -> AsyncIterator[Errand]:
         tasks = self.catalog.shards.tasks
-        return errand(shard.pool, shard.name, (*shard.settings, *settings), tasks)
+        try:
+            async with errand(
+                shard.pool, shard.name, (*shard.settings, *settings), tasks
+            ) as asking:
+                yield asking
+        except asyncio.CancelledError:
+            self._contacts.awaited.append(shard.name)
+            raise
 
     def new_alias(self, base: str) -> str:
         """One that no item of FROM has, anywhere in the statement."""
@@ -189,10 +219,16 @@ class Context:
                     )
         return types.TEXT if pg_type.element is None else types.array_of(types.TEXT)
 
-    def _choose_home(self) -> Shard:
+    def _choose_home(self, hosts: Sequence[str]) -> Shard:
         """The shard that has most of the tables, and so most of the types."""
         tables = [source.table for source in tables_in(self.bound.query)]
-        return max(self.shards.values(), key=lambda s: sum(s.name in t.relations for t in tables))
+        doubts = self.catalog.shards.health.doubts
+
+        def merit(shard: Shard) -> tuple[int, bool, bool]:
+            holds_any_text = self.catalog.database(shard).encoding == "UTF8"
+            return sum(shard.name in t.relations for t in tables), not doubts(shard), holds_any_text
+
+        return max((self.shards[name] for name in hosts), key=merit)
 
     async def _ask(self, sql: str, shard: Shard, width: int) -> Description:
         key = f"{width} {shard.name}\0{sql}"

@@ -4,25 +4,59 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from asyncexec.catalog import views
 from asyncexec.catalog.catalog import Table
 from asyncexec.catalog.database import Relation
 from asyncexec.errors import PlanError
-from asyncexec.planner.bound import WHOLE_ROW, Bound, TableSource, bindings, resolved
-from asyncexec.sql.tree import Tree, strings, walk
+from asyncexec.planner.bound import WHOLE_ROW, Bound, TableSource, bindings
+from asyncexec.planner.comparisons import orderings
+from asyncexec.sql.names import target_name
+from asyncexec.sql.parse import parse
+from asyncexec.sql.tree import Tree, strings, transform, unwrap, without
 from asyncexec.values.types import unify
 
 _MAX_LISTED_SHARDS = 5
-_ORDERING = frozenset({"<", "<=", ">", ">=", "BETWEEN", "NOT BETWEEN", "min", "max"})
 
 
 def view_query(view: Table) -> str:
-    _require_same(
-        view,
-        f'the view "{view.name}"',
-        lambda relation: " ".join((relation.view_query or "a table").split()),
-    )
-    # Servers of different versions may print one query differently, which this takes for drift.
+    """To be put in the view's place."""
+    for relation, shard in view.holders.items():
+        if reason := views.obstacle(relation.view_version or ""):
+            raise PlanError(
+                f'the view "{view.name}" spans shards and cannot be expanded: {reason}',
+                sqlstate="42501",
+                shard=shard,
+                hint=f"Name one shard, as in {shard}.{view.name}, or use each() or isolated=True. "
+                "A view with security_invoker can always be expanded by a user who may read it.",
+            )
+    by_text = {relation.view_query: relation for relation in reversed(view.holders)}
+    if len(by_text) > 1:
+        forms: dict[str | None, str] = {None: "a table"}
+        by_meaning: dict[str, str] = {}
+        for text in filter(None, by_text):
+            forms[text] = by_meaning.setdefault(_meaning(text), " ".join(text.split()))
+        _require_same(view, f'the view "{view.name}"', lambda r: forms[r.view_query])
     return next(iter(view.holders)).view_query or ""
+
+
+def _meaning(view: str) -> str:
+    """The same however a server prints it. From version 16, a lone table's name is left out."""
+    query = parse(view, generated=True)[0]["SelectStmt"]
+    items = query.get("fromClause", ())
+    lone = unwrap(items[0])[1] if len(items) == 1 else {}
+    name = lone.get("alias", {}).get("aliasname") or lone.get("relname")
+
+    def plain(kind: str, fields: Tree) -> Tree | None:
+        if kind == "ColumnRef" and len(path := fields["fields"]) == 2 and "String" in path[1]:
+            return {kind: {"fields": path[1:]}} if strings(path[:1]) == [name] else None
+        if kind == "ResTarget" and fields.get("name") in ("?column?", target_name(bare(fields))):
+            return {kind: transform(bare(fields), plain)}
+        return None
+
+    def bare(fields: Tree) -> Tree:
+        return without(fields, "name")
+
+    return repr(transform(query, plain))
 
 
 def check_columns(bound: Bound) -> None:
@@ -45,17 +79,10 @@ def check_columns(bound: Bound) -> None:
 def ordered_columns(query: Tree) -> Callable[[TableSource, str], bool]:
     """Tells whether the statement may depend on the order of a column's values."""
     compared: list[Tree] = []
-    for kind, fields in [("SelectStmt", query), *walk(query)]:
-        if kind == "SelectStmt":
-            keys = [item["SortBy"]["node"] for item in fields.get("sortClause", ())]
-            if keys and (fields["_block"].names is None or "branches" in fields):
-                return lambda source, name: True
-            compared += (resolved(key, fields) for key in keys)
-        elif kind in ("SortBy", "MinMaxExpr"):
-            compared.append(fields)
-        elif kind in ("A_Expr", "FuncCall"):
-            if strings(fields.get("name") or fields["funcname"])[-1] in _ORDERING:
-                compared.append(fields)
+    for operands in orderings(query):
+        if operands is None:
+            return lambda source, name: True
+        compared += operands
     found = {(binding.source, binding.name) for binding in bindings(compared)}
     indirect = any(not isinstance(source, TableSource) for source, _ in found)
     return lambda source, name: indirect or bool({(source, name), (source, WHOLE_ROW)} & found)
@@ -70,7 +97,7 @@ def _check_column(table: Table, name: str, ordered: bool) -> None:
         text = str(pg_type)
         if pg_type.precision is None and modifier >= 0:
             text += f"({modifier - 4})" if "char" in declared else f" with modifier {modifier}"
-        collation = pg_type.collation
+        collation = (pg_type.element or pg_type).collation
         if collation and (not collation.deterministic or (ordered and not collation.bytewise)):
             text += f" in collation {collation.locale}"
         return text
@@ -89,7 +116,7 @@ def _require_same(table: Table, subject: str, describe: Callable[[Relation], Any
     for relation, shard in table.holders.items():
         shards_by_form[describe(relation)].append(shard)
     if len(shards_by_form) > 1:
-        forms = (f"{form} on {_list(shards)}" for form, shards in shards_by_form.items())
+        forms = (f"{form} on {list_shards(shards)}" for form, shards in shards_by_form.items())
         raise PlanError(
             f"{subject} differs between shards: {'; '.join(forms)}",
             sqlstate="42804",
@@ -97,6 +124,6 @@ def _require_same(table: Table, subject: str, describe: Callable[[Relation], Any
         )
 
 
-def _list(shards: list[str]) -> str:
+def list_shards(shards: list[str]) -> str:
     more = len(shards) - _MAX_LISTED_SHARDS
     return ", ".join(shards[:_MAX_LISTED_SHARDS]) + (f" and {more} more" if more > 0 else "")

@@ -10,30 +10,40 @@ from time import monotonic
 from typing import NamedTuple
 
 from asyncexec.catalog.catalog import Catalog, NotRead
-from asyncexec.catalog.shards import Shard, Shards, UnknownShard
-from asyncexec.errors import StaleCatalog, UnsupportedError
+from asyncexec.catalog.health import Spare
+from asyncexec.catalog.inquiries import Contacts
+from asyncexec.catalog.shards import Shard, Shards, find_shard
+from asyncexec.errors import Error, UnsupportedError
 from asyncexec.nodes.select import Select
-from asyncexec.planner import drift, tenants
+from asyncexec.planner import collations, drift, tenants
 from asyncexec.planner.binder import bind
 from asyncexec.planner.bound import SHARD, Bound
 from asyncexec.planner.context import Context
 from asyncexec.planner.guards import guard
 from asyncexec.planner.reduce import Reducer
-from asyncexec.planner.rules.prune_shards import Kept, Pruner
 from asyncexec.planner.statements import Parsed, read_statement
+from asyncexec.planner.survey import Attempt, Findings, Relisted, Survey
 from asyncexec.postgres.errand import Description
+from asyncexec.postgres.pool import Pool
 from asyncexec.sql.parse import check_text, too_deep
-from asyncexec.sql.tree import walk
 
 MAX_KEPT_PLANS = 1024
 MAX_KEPT_CHARS = 4 << 20
 _MAX_PLANS_OF_ONE_STATEMENT = 64
 _MAX_INLINE_CHARS = 10_000
 
+_Key = tuple[str, tuple[str, ...] | None]  # a statement, and the shards that `only` leaves it
+
 
 class Planned(NamedTuple):
     plan: Select
     parsed: Parsed
+    shards: Mapping[str, Shard]  # all that the statement could name
+    catalog_made_at: float
+    watched: Sequence[Spare]  # for silence, upon which the statement starts again elsewhere
+    spare_names: frozenset[str]
+    trusted: frozenset[Pool]  # chosen where others would have done, while they were in no doubt
+    volatile: bool
 
 
 @dataclass
@@ -41,76 +51,99 @@ class _Entry:
     """One statement, with a plan for each set of shards that its arguments have left."""
 
     parsed: Parsed
-    catalog: Catalog
-    pruner: Pruner | None
-    plans: dict[object, Select] = field(default_factory=dict)
+    survey: Survey
+    plans: dict[object, Planned] = field(default_factory=dict)
     descriptions: dict[str, Description] = field(default_factory=dict)
 
 
 class Planner:
     def __init__(self, shards: Shards) -> None:
-        self.catalog = Catalog(shards)
+        self.catalog = Catalog(shards, monotonic())
         self.disabled_rules: frozenset[str] = frozenset()  # for tests
         self._shards = shards
-        self._entries: OrderedDict[tuple[str, object], _Entry] = OrderedDict()
+        self._conventions = shards.conventions.chosen
+        self._entries: OrderedDict[_Key, _Entry] = OrderedDict()
         self._kept_chars = self._kept_plans = 0
-        self._refreshing = asyncio.Lock()
 
     @property
     def expired(self) -> bool:
         return monotonic() - self.catalog.made_at > self._shards.options.refresh_interval
 
-    async def refresh(self, *, since: float, keep_plans: bool = False) -> None:
-        """Unless it has been done `since` that moment. Plans notice most changes themselves."""
-        async with self._refreshing:
-            if self.catalog.made_at <= since:
-                before, started = self._shards.by_name, monotonic()
-                await self._shards.discover()
-                self.catalog = Catalog(self._shards)
-                self.catalog.made_at = started
-                if not keep_plans or self._shards.by_name is not before:
-                    self._entries.clear()
-                    self._kept_chars = self._kept_plans = 0
+    def refresh(self, *, keep_plans: bool = False) -> None:
+        """Waits for nothing: a statement waits for the shards and the searches that it needs.
 
-    def forget(self, sql: str, restriction: object) -> None:
-        if entry := self._entries.pop((sql, restriction), None):
+        Plans notice most changes themselves.
+        """
+        self._catch_up()
+        self.catalog = Catalog(self._shards, monotonic())
+        if not keep_plans:
+            self._forget_all()
+            self._shards.health.distrusted = frozenset()
+        for search in self._shards.due_searches(self.catalog.made_at, Contacts()):
+            self._shards.inquiries.start(search)
+
+    def forget(self, sql: str, only: tuple[str, ...] | None) -> None:
+        if entry := self._entries.pop((sql, only), None):
             self._kept_chars -= len(sql) * len(entry.plans)
             self._kept_plans -= len(entry.plans)
 
     async def plan(
-        self,
-        sql: str,
-        args: Sequence[object],
-        shards: Mapping[str, Shard],
-        restriction: object,
-        *,
-        partial: bool = False,
-        names_are_fresh: bool = True,
-    ) -> Planned:
-        key = (sql, restriction)
+        self, sql: str, args: Sequence[object], only: tuple[str, ...] | None, attempt: Attempt
+    ) -> tuple[Planned, Mapping[str, Error]]:
+        """With the failures of the shards that a partial answer does without."""
+        key = (sql, only)
+        self._catch_up()
         try:
-            entry = self._entries.get(key) or await self._begin(sql, shards, names_are_fresh)
-            kept = entry.pruner.kept(args) if entry.pruner else ()
-            if entry.pruner and entry.pruner.unknown_names:
-                entry.pruner.unknown_names.clear()
-                if self._shards.options.discover and not names_are_fresh:
-                    raise UnknownShard("_shard is compared with a name that is not known")
-            if (plan := entry.plans.get((kept, partial))) is None:
-                plan = await self._plan(entry, kept, shards, partial, args)
-                self._keep(key, entry, (kept, partial), plan)
-            elif key in self._entries:
-                self._entries.move_to_end(key)
+            entry = self._entries.get(key)
+            if entry is not None and entry.survey.is_current and not attempt.down:
+                variant = entry.survey.variant(entry.survey.kept(args, attempt), attempt, ())
+                if planned := self._recall(key, entry, variant, attempt):
+                    return planned, {}
+            parsed = entry.parsed if entry else await self._parse(sql)
+            while True:
+                entry = await self._entry(key, parsed, attempt)
+                try:
+                    return await self._settle(key, entry, args, attempt)
+                except Relisted:
+                    continue
         except RecursionError:
             raise too_deep() from None
-        return Planned(plan, entry.parsed)
 
-    def _keep(self, key: tuple[str, object], entry: _Entry, variant: object, plan: Select) -> None:
+    def _catch_up(self) -> None:
+        """With what the searches and the readings that run by themselves have found."""
+        shards = self._shards
+        if self.catalog.all_shards is not shards.by_name:
+            self.catalog = Catalog(shards, self.catalog.made_at)
+            self._forget_all()
+        if self._conventions is not shards.conventions.chosen:
+            self._conventions = shards.conventions.chosen
+            self._forget_all()
+
+    def _forget_all(self) -> None:
+        self._entries.clear()
+        self._kept_chars = self._kept_plans = 0
+
+    def _recall(
+        self, key: _Key, entry: _Entry, variant: object, attempt: Attempt
+    ) -> Planned | None:
+        planned = entry.plans.get(variant)
+        if planned is None or not attempt.sends_rows_to_shards:
+            return None
+        if not planned.trusted.isdisjoint(self._shards.health.distrusted):
+            return None
+        if attempt.down and not planned.spare_names.isdisjoint(attempt.down):
+            return None
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return planned
+
+    def _keep(self, key: _Key, entry: _Entry, variant: object, planned: Planned) -> None:
         self.forget(*key)
-        if len(entry.plans) >= _MAX_PLANS_OF_ONE_STATEMENT + len(entry.catalog.all_shards):
+        if len(entry.plans) >= _MAX_PLANS_OF_ONE_STATEMENT + len(entry.survey.shards):
             entry.plans.clear()
             entry.descriptions.clear()
-        entry.plans[variant] = plan
-        if entry.catalog is self.catalog or entry.catalog.all_shards is self._shards.by_name:
+        entry.plans[variant] = planned
+        if entry.survey.catalog.all_shards is self._shards.by_name:
             self._entries[key] = entry
             self._kept_chars += len(key[0]) * len(entry.plans)
             self._kept_plans += len(entry.plans)
@@ -119,69 +152,119 @@ class Planner:
         ):
             self.forget(*next(iter(self._entries)))
 
-    async def _begin(self, sql: str, shards: Mapping[str, Shard], names_are_fresh: bool) -> _Entry:
+    async def _parse(self, sql: str) -> Parsed:
         writable = self._shards.options.writable
         if len(check_text(sql)) > _MAX_INLINE_CHARS:
-            parsed = await asyncio.to_thread(read_statement, sql, writable=writable)
-        else:
-            parsed = read_statement(sql, writable=writable)
-        if not shards:
-            raise UnknownShard("there are no shards to run SQL on")
-        catalog = self.catalog
-        await catalog.read(
-            (f["relname"] for kind, f in walk(parsed.query) if kind == "RangeVar"), shards
-        )
+            return await asyncio.to_thread(read_statement, sql, writable=writable)
+        return read_statement(sql, writable=writable)
+
+    async def _entry(self, key: _Key, parsed: Parsed, attempt: Attempt) -> _Entry:
+        only = key[1]
+        if only:
+            await self.find_shards(only, attempt)
+        self._catch_up()
+        entry = self._entries.get(key)
+        # Another call may have put back what this one has found stale.
+        if entry and (entry.survey.catalog is self.catalog or not attempt.names_are_fresh):
+            return entry
+        prunes = "prune_shards" not in self.disabled_rules
+        return _Entry(parsed, Survey(parsed.query, self.catalog, only, prunes=prunes))
+
+    async def find_shards(self, names: Sequence[str], attempt: Attempt) -> None:
+        """Waits for discovery only if one of them is not known."""
+        shards = self._shards
+        await shards.discover(self.catalog.made_at, attempt, names)
+        for name in names:
+            if name not in shards.by_name:
+                for search in shards.searches.keys() & attempt.down.keys():
+                    raise attempt.down[search]
+                find_shard(shards.by_name, name)
+
+    async def _settle(
+        self, key: _Key, entry: _Entry, args: Sequence[object], attempt: Attempt
+    ) -> tuple[Planned, Mapping[str, Error]]:
+        survey = entry.survey
         while True:
+            findings = await survey.settle(args, attempt)
+            self._catch_up()
+            conventions = self._conventions
+            variant = survey.variant(findings.kept, attempt, findings.failures)
+            remembered = self._entries.get(key) is entry
+            if remembered and (planned := self._recall(key, entry, variant, attempt)):
+                return planned, findings.failures
             try:
-                bound = bind(parsed.query, catalog, shards)
-                break
-            except NotRead as unread:  # a table of a view
-                await catalog.read(unread.args, shards)
-        if bound.unknown_function and not names_are_fresh:
-            raise StaleCatalog  # it may be an aggregate, or read a table
-        pruning = "prune_shards" not in self.disabled_rules
-        return _Entry(parsed, catalog, Pruner(bound, catalog) if pruning else None)
+                planned = await self._plan(entry, findings, args, attempt)
+            except NotRead as evaluator:
+                await survey.read(evaluator.shards, attempt)
+                continue
+            self._catch_up()
+            if conventions is self._conventions and self._may_keep(key, entry):
+                self._keep(key, entry, variant, planned)
+            return planned, findings.failures
+
+    def _may_keep(self, key: _Key, entry: _Entry) -> bool:
+        """Not if it was forgotten, or the catalog refreshed, while it was being planned."""
+        if self._entries.get(key) is entry:
+            return True
+        return not entry.plans and entry.survey.catalog is self.catalog
 
     async def _plan(
-        self,
-        entry: _Entry,
-        kept: Sequence[Kept],
-        shards: Mapping[str, Shard],
-        partial: bool,
-        args: Sequence[object],
-    ) -> Select:
-        bound = bind(entry.parsed.query, entry.catalog, shards, kept)
+        self, entry: _Entry, findings: Findings, args: Sequence[object], attempt: Attempt
+    ) -> Planned:
+        catalog, shards, roster = entry.survey.catalog, entry.survey.shards, findings.roster
+        left_out = roster.left_out if attempt.partial else ()
+        bound = bind(entry.parsed.query, catalog, shards, roster.tables, left_out=left_out)
         drift.check_columns(bound)
-        # A fused statement would fail for all its tenants at once.
-        disabled = self.disabled_rules | ({"fuse_schemas"} if partial else set())
-        context = Context(entry.catalog, shards, bound, disabled, entry.descriptions, args)
-        await context.check()
-        isolated = context.options.isolated
-        if isolated is None and self._shards.are_tenants:
-            tenants.refuse_mixing(bound, context.places)
-        if bound.opaque_functions and not isolated and not _names_one_shard(bound, shards):
-            name = bound.opaque_functions[0]
-            raise UnsupportedError(
-                f"the function {name}() may read a table, and would see only one shard's rows",
-                hint=f'If it reads no sharded table, list "{name}" in trusted_functions '
-                "or declare it IMMUTABLE.",
-            )
-        piece = await Reducer(context).plan(bound.query, context.columns)
+        disabled = set(self.disabled_rules)
+        if attempt.partial:
+            disabled.add("fuse_schemas")  # a fused statement would fail for all its tenants at once
+        if not attempt.sends_rows_to_shards:
+            disabled.add("plan_joins")
+        context = Context(catalog, roster, bound, disabled, entry.descriptions, args, attempt)
+        async with self._shards.health.watching(roster.spares):
+            await context.check()
+            isolated = context.options.isolated
+            if isolated is None and self._shards.are_tenants:
+                tenants.refuse_mixing(bound, context.places)
+            if bound.opaque_functions and not isolated and not _names_one_shard(bound, shards):
+                name = bound.opaque_functions[0]
+                raise UnsupportedError(
+                    f"the function {name}() may read a table, and would see only one shard's rows",
+                    hint=f'If it reads no sharded table, list "{name}" in trusted_functions '
+                    "or declare it IMMUTABLE.",
+                )
+            piece = await Reducer(context).plan(bound.query, context.columns)
+            await collations.check_defaults(context)
         read = {
             shard for source in bound.tables if source.sharded for shard in source.table.relations
         }
-        pruned = (
-            [name for name in shards if name not in read]
-            if any(k is not None for k in kept)
-            else []
-        )
-        return Select(
+        prunes = any(keep is not None for keep in findings.kept)
+        plan = Select(
             context.sharing.enclose(piece.node),
             [column.name for column in context.columns],
             len(context.parameters),
-            pruned,
-            guard(context),
+            [
+                name
+                for name in shards
+                if prunes and name not in read and name not in findings.failures
+            ],
+            guard(context, shards),
             [view.name for view in bound.views],
+            left_out=list(findings.failures),
+            relies_on=sorted(context.relied_on) if attempt.partial else (),
+        )
+        chosen = frozenset(spare.shard.pool for spare in roster.spares)
+        if attempt.partial:
+            chosen |= {shards[name].pool for name in context.relied_on if name in shards}
+        return Planned(
+            plan,
+            entry.parsed,
+            shards,
+            catalog.made_at,
+            () if bound.volatile else roster.spares,
+            frozenset(spare.shard.name for spare in roster.spares),
+            chosen - self._shards.health.distrusted,
+            bound.volatile,
         )
 
 

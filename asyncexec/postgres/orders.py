@@ -86,6 +86,17 @@ def describe_collation(
     return Collation(" ".join(filter(None, traits)), by_code_point, deterministic, name)
 
 
+def describe_case_rules(database: dict[str, Any]) -> str:
+    """What tells a database's letters and their cases, from its row of pg_database."""
+    provider = _PROVIDERS[database.get("datlocprovider") or "c"]
+    locale = database["datctype"]
+    if provider != "libc":
+        locale = database.get("datlocale") or database["daticulocale"]
+    if locale in ("C", "POSIX"):
+        return "C"
+    return f"{provider} {locale.lower().replace('utf-8', 'utf8')}"
+
+
 def ask_labels(statement: Statement) -> Step:
     """Asked on every run, since adding a label invalidates no prepared statement."""
     return Step(messages.command(_LABELS, [oid_array(set(statement.enum_oids.values()))]))

@@ -10,6 +10,7 @@ from functools import partial
 from asyncexec.catalog.catalog import Catalog
 from asyncexec.catalog.keys import NotAKey, read_key
 from asyncexec.catalog.placements import Locator
+from asyncexec.catalog.shards import UNDISCOVERED
 from asyncexec.planner.bound import (
     SHARD,
     Bound,
@@ -35,6 +36,11 @@ class Pruner:
     def __init__(self, bound: Bound, catalog: Catalog) -> None:
         self.unknown_names: set[str] = set()  # that `_shard` was compared with
         self._catalog = catalog
+        # What a condition on `_shard` may keep besides the shards that are known.
+        self._unknown: set[str] = set()
+        if catalog.options.discover:
+            placed = (n for p in catalog.options.placements for n in (*p.shards, *p.by_shard))
+            self._unknown = {UNDISCOVERED, *placed} - catalog.all_shards.keys()
         if catalog.options.isolated:
             self._tests = [self._for_tenant(source) for source in bound.tables]
         else:
@@ -114,12 +120,13 @@ class Pruner:
         if operator == "=":
             if value not in names:
                 self.unknown_names.add(value)
+                return {value, *self._unknown}
             return {value}
         if operator == "<>":
-            return names.keys() - {value}
+            return names.keys() - {value} | self._unknown
         if operator in ("~~", "!~~") and "\\" not in value and value.count("%") < 4:
             pattern = "".join({"%": ".*", "_": "."}.get(c) or re.escape(c) for c in value)
-            return {
+            return self._unknown | {
                 n for n in names if bool(re.fullmatch(pattern, n, re.DOTALL)) == (operator == "~~")
             }
         raise NotAKey

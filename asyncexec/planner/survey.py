@@ -1,0 +1,215 @@
+"""Finds out which shards a statement needs, and waits for the catalog of those alone."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import NamedTuple
+
+from asyncexec.catalog.catalog import Catalog, NotRead
+from asyncexec.catalog.inquiries import Contacts
+from asyncexec.catalog.shards import Shard, UnknownShard
+from asyncexec.errors import Error, PlanError, StaleCatalog
+from asyncexec.planner.binder import bind
+from asyncexec.planner.bound import Bound
+from asyncexec.planner.roster import Roster, draw_up, is_anywhere, needed_shards
+from asyncexec.planner.rules.prune_shards import Kept, Pruner
+from asyncexec.sql.tree import Tree, walk
+
+# How long an executor's first statement waits for the settings of a shard that it does not need.
+_CONVENTIONS_SECONDS = 0.25
+
+
+@dataclass
+class Attempt(Contacts):
+    """What a call has learnt from its earlier tries."""
+
+    partial: bool = False
+    names_are_fresh: bool = False  # the catalog is no older than the call
+    shards_are_listed: bool = False  # discovery has been waited for
+    reads_every_shard: bool = False  # a type or a function may be on some shards only
+    sends_rows_to_shards: bool = True
+
+
+class Relisted(Exception):
+    """Discovery has changed the shards, so the survey must be made anew."""
+
+
+class Findings(NamedTuple):
+    kept: tuple[Kept, ...]
+    roster: Roster
+    failures: dict[str, Error]  # of the shards that a partial answer does without
+
+
+class Survey:
+    """It is shared by the calls of one statement, so it keeps nothing of theirs."""
+
+    def __init__(
+        self, query: Tree, catalog: Catalog, only: Sequence[str] | None, *, prunes: bool
+    ) -> None:
+        self.catalog = catalog
+        everything = catalog.all_shards
+        self.shards: Mapping[str, Shard] = (
+            everything if only is None else {name: everything[name] for name in only}
+        )
+        self.bound = Bound()
+        self._query = query
+        self._may_grow = only is None and bool(catalog.options.discover)
+        self._prunes = prunes
+        self._pruner: Pruner | None = None
+        self._bound_at: object = None
+        self._complete = False
+        references = [fields for kind, fields in walk(query) if kind == "RangeVar"]
+        self._names = {fields["relname"] for fields in references}
+        self._qualifiers = {f.get("catalogname") or f.get("schemaname") for f in references}
+
+    @property
+    def is_current(self) -> bool:
+        return self._complete or self._bound_at == (self.catalog.readings, frozenset())
+
+    def kept(self, args: Sequence[object], attempt: Attempt) -> tuple[Kept, ...]:
+        if self._pruner is None:
+            return (None,) * len(self.bound.tables)
+        kept = self._pruner.kept(args)
+        if self._pruner.unknown_names:
+            self._pruner.unknown_names.clear()
+            if self.catalog.options.discover and not attempt.names_are_fresh:
+                raise UnknownShard("_shard is compared with a name that is not known")
+        return kept
+
+    def variant(self, kept: Sequence[Kept], attempt: Attempt, left_out: Iterable[str]) -> object:
+        """Equal for calls that can share a plan. More of the catalog may show more views."""
+        return len(self.bound.views), kept, attempt.partial, *left_out
+
+    async def settle(self, args: Sequence[object], attempt: Attempt) -> Findings:
+        await self._look_for_named_tenants(attempt)
+        named = [shard for name in self._qualifiers if (shard := self.shards.get(name or ""))]
+        for inquiry in self.catalog.inquiries(self._names, named, attempt):
+            self.catalog.shards.inquiries.start(inquiry)
+        while True:
+            try:
+                if findings := await self._advance(args, attempt):
+                    return findings
+            except NotRead as unread:
+                self._names.update(filter(None, [unread.name]))
+                if not await self.read(unread.shards, attempt, any_one=True):
+                    if failure := next(filter(None, map(attempt.down.get, unread.shards)), None):
+                        raise failure from None
+                    raise
+
+    async def read(self, names: Iterable[str], attempt: Attempt, *, any_one: bool = False) -> bool:
+        """Whether there was anything to wait for."""
+        reachable = self.catalog.all_shards | self.catalog.shards.outside
+        inquiries = self.catalog.inquiries(self._names, map(reachable.__getitem__, names), attempt)
+        if inquiries:
+            self._ask_for_conventions(attempt)
+            strict = not (any_one or attempt.partial or attempt.reads_every_shard)
+            await self.catalog.shards.inquiries.wait(
+                inquiries, attempt, any_one=any_one, give_up_on_failure=strict
+            )
+        return bool(inquiries)
+
+    async def _advance(self, args: Sequence[object], attempt: Attempt) -> Findings | None:
+        """None after it has waited, since the catalog may then say something else."""
+        try:
+            self._bind(attempt)
+        except PlanError as error:
+            if error.sqlstate == "42P01" and self._may_grow:
+                await self._list_shards(attempt)
+                for name in self.catalog.shards.blind_searches:
+                    raise attempt.down[name] from None
+            raise
+        bound, kept = self.bound, self.kept(args, attempt)
+        needed = needed_shards(bound, kept)
+        names = [name for name in self.shards if name in needed]
+        if self._may_grow and (not self.shards or self._may_need_unknown_shards(kept)):
+            if not attempt.shards_are_listed and await self._list_shards(attempt):
+                return None
+            names += self.catalog.shards.blind_searches
+        failures = {name: attempt.down[name] for name in names if name in attempt.down}
+        if failures and (not attempt.partial or len(failures) == len(names)):
+            raise next(iter(failures.values()))
+        if not self.shards:
+            raise UnknownShard("there are no shards to run SQL on")
+        widely = attempt.reads_every_shard and not needed
+        if await self.read(self.shards if widely else needed, attempt):
+            return None
+        roster = draw_up(self.catalog, self.shards, bound, kept, frozenset(attempt.down))
+        if await self._wait_for_conventions(attempt):
+            return None
+        self.catalog.check_declarations()
+        if bound.unknown_function and not attempt.names_are_fresh:
+            raise StaleCatalog  # it may be an aggregate, or read a table
+        return Findings(kept, roster, failures)
+
+    def _bind(self, attempt: Attempt) -> None:
+        left_out = frozenset(attempt.down if attempt.partial else ())
+        if self._bound_at != (state := (self.catalog.readings, left_out)):
+            self.bound = bind(self._query, self.catalog, self.shards, left_out=left_out)
+            self._pruner = Pruner(self.bound, self.catalog) if self._prunes else None
+            self._bound_at = state
+            self._complete = not self.catalog.inquiries(
+                self._names, self.shards.values(), Contacts()
+            )
+
+    def _may_need_unknown_shards(self, kept: Sequence[Kept]) -> bool:
+        return any(
+            keep is None or not keep <= self.shards.keys()
+            for source, keep in zip(self.bound.tables, kept, strict=True)
+            if not is_anywhere(source.table) and not source.table.named_shard
+        )
+
+    async def _list_shards(self, attempt: Attempt) -> bool:
+        """Whether it had to wait."""
+        shards, since = self.catalog.shards, self.catalog.made_at
+        waits = bool(shards.due_searches(since, attempt))
+        await shards.discover(since, attempt)
+        attempt.shards_are_listed = True
+        if shards.by_name is not self.catalog.all_shards:
+            raise Relisted
+        return waits
+
+    async def _look_for_named_tenants(self, attempt: Attempt) -> None:
+        """Else a new tenant's name would pass for a schema, which every shard may have."""
+        shards = self.catalog.shards
+        unknown = self._qualifiers - {None, "public", "pg_catalog"} - self.shards.keys()
+        if self._may_grow and (wanted := [n for n in unknown if n and shards.could_discover(n)]):
+            await shards.discover(monotonic(), attempt, wanted)
+            if any(name in shards.by_name for name in wanted):
+                raise Relisted
+
+    def _deciding_shard(self, down: Collection[str]) -> Shard | None:
+        """The first that is not down, unless its settings are known."""
+        shards = self.catalog.shards
+        for shard in self.catalog.all_shards.values():
+            if shards.conventions.knows(shard.pool):
+                break
+            if shard.name not in down and not shards.health.doubts(shard):
+                return shard
+        return None
+
+    def _ask_for_conventions(self, attempt: Attempt) -> None:
+        if first := self._deciding_shard(attempt.down):
+            for inquiry in self.catalog.inquiries(self._names, [first], attempt):
+                self.catalog.shards.inquiries.start(inquiry)
+
+    async def _wait_for_conventions(self, attempt: Attempt) -> bool:
+        """Whether it had to. Without this, a first answer would depend on who won a race."""
+        conventions = self.catalog.shards.conventions
+        if conventions.awaited_until is None:
+            conventions.awaited_until = monotonic() + _CONVENTIONS_SECONDS
+        first, remaining = (
+            self._deciding_shard(attempt.down),
+            conventions.awaited_until - monotonic(),
+        )
+        if first is None or remaining <= 0:
+            return False
+        mark = len(attempt.awaited)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(remaining):
+                await self.read([first.name], attempt)
+        del attempt.awaited[mark:]
+        return True
