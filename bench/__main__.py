@@ -13,7 +13,7 @@ from asyncexec.testing import Cluster
 from bench.fixtures import Fixtures
 from bench.harness import Report
 
-SUITES = ("reading", "overlap", "latency", "memory", "sql")
+SUITES = ("reading", "overlap", "latency", "memory", "sql", "joins", "spilling", "tpch")
 
 
 async def run(cluster, suites, report):

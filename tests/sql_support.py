@@ -63,20 +63,34 @@ def is_ordered(sql):
     return "ORDER BY" in outside
 
 
+async def answer(executor, sql, *args):
+    try:
+        result = await executor.run(sql, *args, timeout=60)
+        return result.columns, result.rows()
+    except asyncexec.ResourceError as error:
+        if "cannot be collected" not in str(error):
+            raise
+    # Past memory_limit. The stream's own batches give the same Python values as `run`.
+    async with executor.stream(sql, *args, timeout=60) as stream:
+        query = stream._entered
+        result = asyncexec.Result(query, [batch async for batch in query.output])
+    return result.columns, result.rows()
+
+
 async def disagreement(executor, expected, sql, *args, may_refuse=False):
     """None if the executor gives the oracle's answer."""
     try:
-        result = await executor.run(sql, *args, timeout=60)
+        columns, rows = await answer(executor, sql, *args)
     except asyncexec.Error as error:
         refused = may_refuse and "evaluator=False forbids" in str(error)
         return None if refused or error.sqlstate == expected else f"{sql}\n  raised {error}"
     if isinstance(expected, str):
         return f"{sql}\n  did not raise {expected}"
     try:
-        assert result.columns == expected[0]
-        assert_same_rows(result.rows(), expected[1], ordered=is_ordered(sql))
+        assert columns == expected[0]
+        assert_same_rows(rows, expected[1], ordered=is_ordered(sql))
     except AssertionError:
-        return f"{sql}\n  gave {result.columns} {result.rows()[:3]}\n  not {expected[1][:3]}"
+        return f"{sql}\n  gave {columns} {rows[:3]}\n  not {expected[1][:3]}"
     return None
 
 

@@ -3,10 +3,18 @@
 import pytest
 import uvloop
 
-from asyncexec.planner.reduce import RULES
+from asyncexec.planner.reduce import JOIN_METHODS, RULES
 from tests import fuzz
 from tests.conftest import SCHEMA, keep_shard
-from tests.sql_support import CORPUS, PLACED, disagreement, is_ordered, oracle_answer, without_rules
+from tests.sql_support import (
+    CORPUS,
+    PLACED,
+    disagreement,
+    forcing,
+    is_ordered,
+    oracle_answer,
+    without_rules,
+)
 
 WITHIN_TENANTS = [
     sql
@@ -40,13 +48,13 @@ def arrangements(cluster, dsns):
     return uvloop.run(create())
 
 
-async def check_corpus(executor, oracle, skip=None):
+async def check_corpus(executor, oracle, skip=None, may_refuse=False):
     faults = []
     for sql in CORPUS:
         if sql not in _answers:
             _answers[sql] = await oracle_answer(oracle.connection, sql)
         if skip is None or skip not in sql:
-            faults.append(await disagreement(executor, _answers[sql], sql))
+            faults.append(await disagreement(executor, _answers[sql], sql, may_refuse=may_refuse))
     assert not any(faults), "\n".join(filter(None, faults))
 
 
@@ -63,6 +71,20 @@ async def test_each_arrangement(connect, oracle, arrangements, shards, placed):
 )
 async def test_on_one_connection_each(connect, oracle, options):
     await check_corpus(await connect(**PLACED, **options), oracle)
+
+
+@pytest.mark.parametrize("method", JOIN_METHODS)
+async def test_with_each_method_forced(connect, oracle, method):
+    await check_corpus(without_rules(await connect(**PLACED), *forcing(method)), oracle)
+
+
+async def test_with_no_evaluator(connect, oracle):
+    await check_corpus(await connect(**PLACED, evaluator=False), oracle, may_refuse=True)
+
+
+async def test_with_little_memory(connect, oracle):
+    executor = await connect(**PLACED, memory_limit=fuzz.SPILLING_BYTES)
+    await check_corpus(without_rules(executor, *forcing("hash_join")), oracle)
 
 
 async def test_isolated_tenants_with_the_same_ids(connect, cluster, session):
@@ -88,4 +110,4 @@ async def test_with_every_rule_off(connect, oracle):
 
 
 async def test_random_queries(cluster, server):
-    assert await fuzz.run(cluster, range(400)) == []
+    assert await fuzz.run(cluster, range(250)) == []

@@ -21,9 +21,15 @@ from asyncexec.nodes import (
     Project,
     Sort,
 )
+from asyncexec.nodes.choose import Choose, Watched
+from asyncexec.nodes.in_batches import InBatches
+from asyncexec.nodes.reuse import Reuse
+from asyncexec.nodes.share import Share
+from asyncexec.values.types import INT4, Column
 from tests.support import SLEEP, PassThrough, Script, first_column, integers, local, series
 
 NOTHING = series(1, 0, "s1")
+REUSE = Reuse(1, (Column("a", INT4),))
 PLANS = {
     "ForeignScan": lambda child: child,
     "Append": lambda child: Append([child, NOTHING]),
@@ -44,6 +50,12 @@ PLANS = {
     "NestedLoop lateral": lambda child: Project(
         NestedLoop(local(b=[0]), Filter(child, "a > $1", [Outer("b")])), ["a"]
     ),
+    "Share": lambda child: Share(HashJoin(REUSE, REUSE, ["a"], "semi"), {1: child}, [1]),
+    "Choose few": lambda child: Choose([Watched(1, child, 10**6)], 1 << 30, REUSE, NOTHING),
+    "Choose many": lambda child: Choose(
+        [Watched(1, child, -1)], 1 << 30, NOTHING, REUSE, False, True
+    ),
+    "InBatches": lambda child: InBatches(child, 1, REUSE, 7000, "InBatches"),
     "a user's node": PassThrough,
 }
 

@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import os
+import re
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 import asyncexec
 from asyncexec.catalog.hashing import hash_remainder
-from asyncexec.nodes import Limit, evaluate
+from asyncexec.nodes import Limit, send
 from tests.sql_support import PLACED, assert_agrees
 from tests.support import first_column
 
@@ -35,7 +36,11 @@ async def test_golden_plans(executor):
         if line.startswith("# "):
             after += f"{line}\n"
         elif line.startswith("> "):
-            after += f"{line}\n{await executor.explain(line[2:])}\n\n"
+            # The estimates differ a little between versions of the server.
+            plan = re.sub(
+                r"  \(estimated rows=\d+\)| <= \d+ rows", "", await executor.explain(line[2:])
+            )
+            after += f"{line}\n{plan}\n\n"
     if os.environ.get("REWRITE_GOLDEN"):
         GOLDEN.write_text(before := after)
     assert after == before
@@ -220,7 +225,7 @@ async def test_the_evaluator(connect, cluster, oracle, monkeypatch):
     await assert_agrees(forbidden, oracle, "SELECT status, stddev(total) FROM orders GROUP BY 1")
     with pytest.raises(asyncexec.UnsupportedError, match="evaluator=False"):
         await forbidden.run(sql)
-    monkeypatch.setattr(evaluate, "MAX_INPUT_ROWS", 100)
+    monkeypatch.setattr(send, "MAX_INPUT_ROWS", 100)
     with pytest.raises(asyncexec.ResourceError, match="Narrow the query"):
         await (await connect()).run(sql)
 

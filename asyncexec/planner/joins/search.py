@@ -20,6 +20,7 @@ _SEND_ROW, _SEND_VALUE, _SEND_BYTE = 0.2, 0.4, 0.007
 _JOIN_ROW = 0.15
 _INDEX_PROBE = 1.5
 _SCATTERED_READING = 4  # how many times more a row costs by an index than in a scan
+_SCANNING = 0.8  # the part of a unit's work that no filter can save without an index
 _UNIT_OF_WORK = 5.0  # one of PostgreSQL's units of cost
 _NEVER = 1e15
 _KEPT_OF_EACH_SIZE = 40  # which is every set of up to seven units
@@ -215,11 +216,12 @@ class Search:
         return _UNIT_OF_WORK * self._sizes.work(position)
 
     def _work_for_keys(self, members: int, position: int, keys: float) -> float:
-        if not self.is_indexed(self._keys(members, 1 << position)):
-            return self._work(position)
-        probes = keys * self._copies(members, position) * _INDEX_PROBE
         share = self.matches(members, position, keys) / self._sizes.rows(1 << position)
-        return min(self._work(position), probes + _SCATTERED_READING * share * self._work(position))
+        by_scan = self._work(position) * (_SCANNING + (1 - _SCANNING) * share)
+        if not self.is_indexed(self._keys(members, 1 << position)):
+            return by_scan
+        probes = keys * self._copies(members, position) * _INDEX_PROBE
+        return min(by_scan, probes + _SCATTERED_READING * share * self._work(position))
 
     def _copies(self, members: int, position: int) -> int:
         """How many shards each row of a set would be sent to."""
