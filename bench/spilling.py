@@ -9,7 +9,6 @@ import uvloop
 
 import asyncexec
 from asyncexec.nodes import Aggregate, Append, ForeignScan, HashJoin, Sort
-from bench.harness import median
 from bench.memory import resident_megabytes
 
 LIMITS_MB = (64, 32)
@@ -75,4 +74,4 @@ async def run(fixtures, report):
             peak = max(resident)
             case = f"{name}, resident above idle: the limit"
             report.row(case, f"{peak:.1f} MB", f"{limit_mb} MB", peak / limit_mb, 1.5)
-            report.times(f"{name}: a tenth of the rows", median(seconds), median(small_seconds), 13)
+            report.times(f"{name}: a tenth of the rows", min(seconds), min(small_seconds), 13)

@@ -2,5 +2,5 @@
 
 Arrow's own kernels wrap integers around, split 0.0 from -0.0 and compare all text as bytes. Each
 function here gives PostgreSQL's result or raises. None awaits, so any can run in a thread.
-Imports `sql` and `values`.
+Imports `sql`, `runtime` and `values`.
 """

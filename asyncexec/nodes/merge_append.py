@@ -23,8 +23,8 @@ _LIMIT_IN_WINDOWS = 8
 class MergeAppend(Operator):
     """The rows of children that are each sorted by `order_by`, in that order.
 
-    A child that is not sorted is an error. Holds about two batches for each child. An early close
-    stops them all.
+    A child that is not sorted is an error. Holds about two batches for each child, and never
+    spills. An early close stops them all.
     """
 
     children: Sequence[Node]
