@@ -56,11 +56,13 @@ def partition(
 
     def scatter(chunk: Batch) -> None:
         chosen = np.concatenate(list(map(choose, chunk.pieces(_HASHED_BYTES, _HASHED_ROWS))))
-        ends = np.cumsum(np.bincount(chosen, minlength=len(parts)))
-        order = np.argsort(chosen, kind="stable")
-        for part, positions in zip(parts, np.split(order, ends[:-1]), strict=True):
-            if len(positions):
-                part.add(chunk.take(positions))
+        # One pass over each column stays in the cache, which a pass for each part would not.
+        ordered = chunk.take(np.argsort(chosen, kind="stable"))
+        start = 0
+        for part, size in zip(parts, np.bincount(chosen).tolist(), strict=False):
+            if size:
+                part.add(ordered.slice(start, size))
+            start += size
 
     yield from map(scatter, rows.take_chunks(_scattering_cost, min(room, _MAX_CHUNK_COST)))
     return parts
