@@ -45,6 +45,30 @@ async def test_a_cluster_restarts_with_its_data_and_then_goes_away():
     assert not listens(cluster.port) and not await asyncio.to_thread(os.path.exists, row[2])
 
 
+async def test_a_replica_streams_through_stops_and_crashes_and_then_goes_away():
+    async def read(server, sql="SELECT count(*), pg_is_in_recovery() FROM t"):
+        connection = await asyncpg.connect(server.dsn("db"))
+        try:
+            return tuple(await connection.fetchrow(sql))
+        finally:
+            await connection.close()
+
+    with Cluster() as primary, primary.replica() as replica:
+        await primary.create_database("db", "CREATE TABLE t AS SELECT 1 AS a")
+        await replica.caught_up()
+        assert await read(replica) == (1, True)
+        for count, halt in enumerate([replica.stop, replica.crash, primary.crash], 2):
+            halt()
+            assert not listens(halt.__self__.port)
+            primary.start()
+            await primary.execute("INSERT INTO t VALUES (1)", "db")
+            replica.start()
+            await replica.caught_up()
+            assert (await read(replica), await read(primary)) == ((count, True), (count, False))
+        [directory] = await read(replica, "SHOW data_directory")
+    assert not listens(replica.port) and not await asyncio.to_thread(os.path.exists, directory)
+
+
 def test_a_cluster_that_cannot_start_says_why(tmp_path):
     with pytest.raises(asyncexec.ConfigurationError, match="has no initdb"):
         Cluster(binaries=tmp_path)

@@ -1,12 +1,12 @@
-"""A throwaway PostgreSQL server."""
+"""A throwaway PostgreSQL server, and its streaming replicas."""
 
+from __future__ import annotations
+
+import asyncio
 import os
 import secrets
 import signal
-import socket
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,20 +17,22 @@ import asyncpg
 
 from asyncexec.errors import ClosedError, ResourceError
 from asyncexec.sql.quote import identifier
-from asyncexec.testing import warden
-from asyncexec.testing.binaries import find_binaries, server_user
+from asyncexec.testing.binaries import find_binaries
+from asyncexec.testing.workspace import LOOPBACK, Workspace, free_port
 
-_HOST = "127.0.0.1"
 _START_SECONDS = 60.0
 _START_ATTEMPTS = 3
 _SETTINGS = {
-    "listen_addresses": _HOST,
+    "listen_addresses": LOOPBACK,
     "unix_socket_directories": "",
     "max_connections": 200,
     "fsync": "off",
     "synchronous_commit": "off",
     "full_page_writes": "off",
     "TimeZone": "UTC",
+    # So that a replica soon catches up after either server has been stopped.
+    "wal_keep_size": "512MB",
+    "wal_retrieve_retry_interval": "50ms",
 }
 
 
@@ -50,33 +52,18 @@ class Cluster:
         binaries: str | os.PathLike[str] | None = None,
     ) -> None:
         self.port = 0
+        self.password = secrets.token_hex(16)
         self._binaries = find_binaries(binaries)
         self._settings = {**_SETTINGS, **(settings or {})}
-        self._password = secrets.token_hex(16)
         self._directory = Path()
-        self._warden: subprocess.Popen[bytes] | None = None
+        self._workspace: Workspace | None = None
         self._server: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
-        user = server_user()
-        # Root's own temporary directory may be closed to the server's user.
-        self._directory = Path(tempfile.mkdtemp(prefix="asyncexec-", dir="/tmp" if user else None))
+        self._workspace = Workspace("data/postmaster.pid", signal.SIGQUIT)
+        self._directory = self._workspace.path
         try:
-            self._warden = subprocess.Popen(
-                [sys.executable, "-I", warden.__file__, self._directory],
-                stdin=subprocess.PIPE,
-                start_new_session=True,
-            )
-            password_file = self._directory / "password"
-            password_file.write_text(self._password)
-            if user:
-                for path in (self._directory, password_file):
-                    os.chown(path, user["user"], user["group"])
-            options = ["--username=postgres", "--auth=scram-sha-256", f"--pwfile={password_file}"]
-            options += ["--encoding=UTF8", "--locale=C", "--no-sync"]
-            with self._launch("initdb", *options) as initdb:
-                if initdb.wait():
-                    raise self._failure("initdb failed")
+            self._create_data(self._workspace)
             self.start()
         except BaseException:
             self.__exit__()
@@ -84,34 +71,48 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop(signal.SIGQUIT)
-        if self._warden is not None:
-            self._warden.communicate()
-            self._warden = None
+        self.crash()
+        if self._workspace is not None:
+            self._workspace.close()
+            self._workspace = None
 
     def start(self) -> None:
-        """Start the server again after `stop`, on the same port."""
-        if self._warden is None:
+        """Start the server again after `stop` or `crash`, on the same port."""
+        workspace = self._workspace
+        if workspace is None:
             raise ClosedError("enter the cluster first: `with Cluster() as cluster:`")
         if self._server is not None:
             return
         for _ in range(_START_ATTEMPTS):
-            port = self.port or _free_port()  # which another process may take first
-            settings = {**self._settings, "port": port}
-            self._server = self._launch("postgres", *(f"--{k}={v}" for k, v in settings.items()))
-            if self._became_ready(self._server):
+            port = self.port or free_port()
+            options = (f"--{k}={v}" for k, v in {**self._settings, "port": port}.items())
+            self._server = workspace.launch(
+                self._binaries / "postgres", "-D", workspace.path / "data", *options
+            )
+            if _became_ready(self._server, workspace.pid_file):
                 self.port = port
                 return
-            self._stop(signal.SIGQUIT)
-        raise self._failure("PostgreSQL did not start")
+            self.crash()
+        raise workspace.failure("PostgreSQL did not start")
 
     def stop(self) -> None:
         """Shut the server down, ending its sessions, and keep its data."""
         self._stop(signal.SIGINT)
 
+    def crash(self) -> None:
+        """Stop the server at once. It recovers on `start`, but may have lost its last commits.
+
+        `settings={"synchronous_commit": "on"}` keeps them all.
+        """
+        self._stop(signal.SIGQUIT)
+
+    def replica(self, *, settings: Mapping[str, object] | None = None) -> Replica:
+        """`with cluster.replica() as replica:` gives a hot standby that streams from this one."""
+        return Replica(self, settings=settings)
+
     def dsn(self, database: str = "postgres") -> str:
         path = quote(database, safe="")
-        return f"postgresql://postgres:{self._password}@{_HOST}:{self.port}/{path}"
+        return f"postgresql://postgres:{self.password}@{LOOPBACK}:{self.port}/{path}"
 
     async def execute(self, sql: str, database: str = "postgres") -> None:
         """Run a script on a connection of its own."""
@@ -128,30 +129,11 @@ class Cluster:
             await self.execute(script, name)
         return self.dsn(name)
 
-    def _launch(self, program: str, *options: str) -> subprocess.Popen[bytes]:
-        with (self._directory / "log").open("ab") as log:
-            return subprocess.Popen(
-                [self._binaries / program, "-D", self._directory / "data", *options],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self._directory,
-                env={"PATH": os.defpath, "LC_ALL": "C"},
-                start_new_session=True,
-                **server_user(),
-            )
-
-    def _became_ready(self, server: subprocess.Popen[bytes]) -> bool:
-        pid_file = self._directory / "data" / "postmaster.pid"
-        deadline = time.monotonic() + _START_SECONDS
-        while server.poll() is None and time.monotonic() < deadline:
-            try:
-                if pid_file.read_text().split()[-1:] == ["ready"]:
-                    return True
-            except FileNotFoundError:
-                pass
-            time.sleep(0.01)
-        return False
+    def _create_data(self, workspace: Workspace) -> None:
+        password_file = workspace.write("password", self.password)
+        options = ["--username=postgres", "--auth=scram-sha-256", f"--pwfile={password_file}"]
+        options += ["--encoding=UTF8", "--locale=C", "--no-sync"]
+        workspace.run(self._binaries / "initdb", "-D", workspace.path / "data", *options)
 
     def _stop(self, how: signal.Signals) -> None:
         if self._server is not None:
@@ -159,12 +141,52 @@ class Cluster:
             self._server.wait()
             self._server = None
 
-    def _failure(self, what: str) -> ResourceError:
-        log = (self._directory / "log").read_text(errors="replace")
-        return ResourceError(what, detail=log[-2000:].strip())
+
+class Replica(Cluster):
+    """A hot standby with its primary's settings and password, on a port of its own."""
+
+    def __init__(self, primary: Cluster, *, settings: Mapping[str, object] | None = None) -> None:
+        super().__init__(
+            settings={**primary._settings, **(settings or {})}, binaries=primary._binaries
+        )
+        self.password = primary.password
+        self._primary = primary
+
+    async def caught_up(self, timeout: float = 60.0) -> None:
+        """Wait until all that the primary has committed so far can be read here."""
+        primary = await asyncpg.connect(self._primary.dsn())
+        try:
+            # Only flushed WAL is sent, and this commit flushes all that came before it.
+            await primary.execute("SET synchronous_commit = local")
+            mark = await primary.fetchval("SELECT pg_logical_emit_message(true, 'asyncexec', '')")
+        finally:
+            await primary.close()
+        deadline = time.monotonic() + timeout
+        standby = await asyncpg.connect(self.dsn())
+        try:
+            while not await standby.fetchval("SELECT pg_last_wal_replay_lsn() >= $1", mark):
+                if time.monotonic() > deadline:
+                    raise ResourceError(f"the replica did not catch up within {timeout:g} s")
+                await asyncio.sleep(0.005)
+        finally:
+            await standby.close()
+
+    def _create_data(self, workspace: Workspace) -> None:
+        if self._primary._server is None:
+            raise ClosedError("a replica is copied from a cluster that is running")
+        options = [f"--host={LOOPBACK}", f"--port={self._primary.port}", "--username=postgres"]
+        options += ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
+        program, data = self._binaries / "pg_basebackup", workspace.path / "data"
+        workspace.run(program, "-D", data, *options, PGPASSWORD=self.password)
 
 
-def _free_port() -> int:
-    with socket.create_server((_HOST, 0)) as listener:
-        port: int = listener.getsockname()[1]
-        return port
+def _became_ready(server: subprocess.Popen[bytes], pid_file: Path) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            if pid_file.read_text().split()[-1:] == ["ready"]:
+                return True
+        except FileNotFoundError:
+            pass
+        time.sleep(0.01)
+    return False
