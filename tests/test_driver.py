@@ -12,6 +12,7 @@ import pytest
 import asyncexec
 from asyncexec.nodes import ForeignScan, Limit
 from asyncexec.postgres.driver import Backend
+from asyncexec.postgres.dsn import Dsn
 from asyncexec.testing import Cluster
 from asyncexec.testing.binaries import server_user
 from tests.support import ENDLESS, SLEEP, first_column, series
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.both_loops
 
 
 async def test_asyncpg_hands_over_what_we_take(cluster, server):
-    backend = await Backend.open(cluster.dsn(), timeout=5)
+    backend = await Backend.open(Dsn.parse(cluster.dsn()), timeout=5)
     handed = backend._connection
     assert handed.transport.get_protocol() is backend.wire
     assert handed.address == ("127.0.0.1", cluster.port)
@@ -55,9 +56,9 @@ async def test_stopping_at_the_last_chunk_does_not_wedge_the_connection(connect)
         assert (await executor.run(Limit(series(1, rows), 1), timeout=20)).rowcount == 1
 
 
-async def test_a_misspelt_dsn_option_is_named(connect, dsns):
-    executor = await connect([dsns[0] + "?sslmod=require"])
-    with pytest.raises(asyncexec.ShardUnavailable, match="sslmod"):
+async def test_a_misspelt_setting_in_a_dsn_is_named(connect, dsns):
+    executor = await connect([dsns[0] + "?serch_path=a"])
+    with pytest.raises(asyncexec.ShardUnavailable, match="serch_path"):
         await executor.run(series(1, 1))
 
 

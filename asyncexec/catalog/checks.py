@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from asyncexec.errors import ConfigurationError, suggest
-from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.dsn import Dsn, Password
 
 MAX_SECONDS = 10**9
 # Less is surely a number that was meant to have a unit.
@@ -16,6 +16,9 @@ _SIZE = re.compile(
     r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])i?b|b)?\s*", re.IGNORECASE | re.ASCII
 )
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_DSN_SIGNS = re.compile(
+    r"://|:.*@|password\s*=|(^|\s)(host|hostaddr|dbname|user|service)\s*=", re.I
+)
 
 
 def seconds(name: str, value: object) -> float:
@@ -45,6 +48,11 @@ def is_storable(text: str) -> bool:
     return "\0" not in text and text.encode(errors="replace").decode() == text
 
 
+def looks_like_dsn(text: str) -> bool:
+    """Even a malformed one, which no message may repeat."""
+    return bool(_DSN_SIGNS.search(text))
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ConfigurationError(f"{name} must be True or False, not {value!r}")
@@ -67,6 +75,8 @@ def keyed(
     known = [*required, *optional]
     for key in value:
         if key not in known:
+            if looks_like_dsn(str(key)):
+                raise ConfigurationError(f'{owner} has a DSN as a key; write {{"dsn": …}}')
             raise ConfigurationError(f'{owner} has an unknown key "{key}"{suggest(key, known)}')
     for key in required:
         if key not in value:
@@ -74,12 +84,41 @@ def keyed(
     return value
 
 
+def read_password(value: object, owner: str) -> Password | None:
+    if isinstance(value, str) and is_storable(value):
+        # Only the whole value can name a variable, since a password may hold any characters.
+        return _expand(value, f"the password of {owner}") if _VARIABLE.fullmatch(value) else value
+    if value is None or callable(value):
+        return value
+    raise ConfigurationError(f"the password of {owner} must be valid text or a function")
+
+
+def read_servers(
+    fields: Mapping[str, Any], owner: str, password: Password | None
+) -> tuple[Dsn, tuple[Dsn, ...]]:
+    """The "dsn" and "replicas" of a dict, under its "password" or else the one given."""
+    if (own := read_password(fields.get("password"), owner)) is not None:
+        password = own
+    listed = fields.get("replicas")
+    if listed is not None and not isinstance(listed, list | tuple):
+        raise ConfigurationError(f"the replicas of {owner} must be a list of DSNs")
+    replicas = (read_dsn(text, f"a replica of {owner}") for text in listed or ())
+    return (
+        read_dsn(fields["dsn"], owner).with_password(password),
+        tuple(replica.with_password(password) for replica in replicas),
+    )
+
+
 def read_dsn(text: object, owner: str) -> Dsn:
+    return Dsn.parse(_expand(text, f"the DSN of {owner}") if isinstance(text, str) else text, owner)
+
+
+def _expand(text: str, what: str) -> str:
     def look_up(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise ConfigurationError(
-                f"the DSN of {owner} uses the environment variable {match[1]}, which is not set"
+                f"{what} uses the environment variable {match[1]}, which is not set"
             )
         return os.environ[match[1]]
 
-    return Dsn.parse(_VARIABLE.sub(look_up, text) if isinstance(text, str) else text, owner)
+    return _VARIABLE.sub(look_up, text)

@@ -3,13 +3,13 @@
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from asyncexec.catalog.checks import is_storable, keyed, read_dsn
+from asyncexec.catalog.checks import is_storable, keyed, looks_like_dsn, read_password, read_servers
 from asyncexec.catalog.options import Options
 from asyncexec.errors import ConfigurationError
-from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.dsn import Dsn, Password
 
 ShardsArgument = Sequence[str] | Mapping[str, str | Mapping[str, object]] | str | os.PathLike[str]
 
@@ -30,19 +30,24 @@ def read_config(
         stored = _read_file(os.fspath(shards))
         given = stored.pop("shards", None)
         options = {**stored, **options}
-    parsed = Options.parse(options)
+    password = read_password(options.get("password"), "connect")
+    parsed = Options.parse({name: value for name, value in options.items() if name != "password"})
+    searches = tuple(search.with_default_password(password) for search in parsed.discover)
+    parsed = replace(parsed, discover=searches)
+    if isinstance(parsed.evaluator, Dsn):
+        parsed = replace(parsed, evaluator=parsed.evaluator.with_password(password))
     if isinstance(given, Sequence) and not isinstance(given, str | bytes):
         given = {f"s{number}": shard for number, shard in enumerate(given)}
     if given is not None and not isinstance(given, Mapping):
         raise ConfigurationError(
             "shards must be a list of DSNs, a dict from name to DSN, or the path of a TOML file"
         )
-    return [_read_shard(name, shard) for name, shard in (given or {}).items()], parsed
+    return [_read_shard(name, shard, password) for name, shard in (given or {}).items()], parsed
 
 
 def _read_file(path: str) -> dict[str, object]:
     # Checked first, so that a DSN given by mistake is never repeated in a message.
-    if "://" in path or "=" in Path(path).name or "password=" in path:
+    if looks_like_dsn(path) or "=" in Path(path).name:
         raise ConfigurationError("a single DSN goes in a list: connect([dsn])")
     try:
         return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -54,16 +59,16 @@ def _read_file(path: str) -> dict[str, object]:
         raise ConfigurationError(f"{path} is not valid TOML: {error}") from None
 
 
-def _read_shard(name: object, shard: object) -> ShardSpec:
-    if not isinstance(name, str) or not name or not is_storable(name) or "://" in name:
+def _read_shard(name: object, shard: object, password: Password | None) -> ShardSpec:
+    if not isinstance(name, str) or not name or not is_storable(name) or looks_like_dsn(name):
         raise ConfigurationError("each shard's name must be text that is not empty and not a DSN")
     owner = f'shard "{name}"'
-    fields = keyed(
-        owner, shard if isinstance(shard, Mapping) else {"dsn": shard}, ["dsn"], ["schema"]
-    )
+    given = shard if isinstance(shard, Mapping) else {"dsn": shard}
+    fields = keyed(owner, given, ["dsn"], ["schema", "replicas", "password"])
     schema = fields.get("schema")
     if schema is not None and (
         not isinstance(schema, str) or not schema or not is_storable(schema)
     ):
         raise ConfigurationError(f"the schema of {owner} must be text that is not empty")
-    return ShardSpec(name, read_dsn(fields["dsn"], owner), schema)
+    dsn, replicas = read_servers(fields, owner, password)
+    return ShardSpec(name, dsn, schema, replicas)

@@ -1,11 +1,11 @@
 """Finds tenants' schemas or databases by pattern."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from asyncexec.catalog.checks import keyed, names, read_dsn
+from asyncexec.catalog.checks import keyed, names, read_servers
 from asyncexec.errors import ConfigurationError
-from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.dsn import Dsn, Password
 from asyncexec.postgres.errand import Errand, question
 
 _SCHEMAS = """
@@ -21,6 +21,14 @@ class Search:
     for_schemas: bool
     patterns: tuple[str, ...]
     excluded: tuple[str, ...]
+    replicas: tuple[Dsn, ...] = ()
+    has_own_password: bool = False
+
+    def with_default_password(self, password: Password | None) -> "Search":
+        if self.has_own_password:
+            return self
+        replicas = tuple(replica.with_password(password) for replica in self.replicas)
+        return replace(self, dsn=self.dsn.with_password(password), replicas=replicas)
 
     async def run(self, errand: Errand) -> list[str]:
         listing = question(_SCHEMAS if self.for_schemas else _DATABASES)
@@ -38,7 +46,9 @@ def read_searches(value: object) -> tuple[Search, ...]:
 
 
 def _read_search(value: object) -> Search:
-    fields = keyed("discover", value, ["dsn"], ["schemas", "databases", "exclude"])
+    fields = keyed(
+        "discover", value, ["dsn"], ["schemas", "databases", "exclude", "replicas", "password"]
+    )
     if ("schemas" in fields) == ("databases" in fields):
         raise ConfigurationError('discover needs either "schemas" or "databases"')
 
@@ -46,6 +56,7 @@ def _read_search(value: object) -> Search:
         given = fields.get(key, ())
         return names(f"discover's {key}", [given] if isinstance(given, str) else given)
 
-    dsn = read_dsn(fields["dsn"], "discover")
+    dsn, replicas = read_servers(fields, "discover", None)
     wanted = patterns("schemas") + patterns("databases")
-    return Search(dsn, "schemas" in fields, wanted, patterns("exclude"))
+    has_password = fields.get("password") is not None
+    return Search(dsn, "schemas" in fields, wanted, patterns("exclude"), replicas, has_password)

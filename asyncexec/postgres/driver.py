@@ -1,19 +1,28 @@
-"""All that touches asyncpg's internals: taking over a transport, and sending a cancel.
+"""All that touches asyncpg's internals: logging in, taking over a transport, sending a cancel.
 
-tests/test_driver.py fails if they change.
+asyncpg is told every parameter, so it reads no DSN, variable or file of its own.
+tests/test_driver.py fails if its internals change.
 """
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import asyncpg
-from asyncpg import connect_utils
+import asyncpg.connect_utils
 
+from asyncexec.postgres import hosts, messages, tls
+from asyncexec.postgres.dsn import Dsn, Host
+from asyncexec.postgres.flight import Flight, Step
+from asyncexec.postgres.keepalives import keep_alive
 from asyncexec.postgres.wire import Wire
 
 ServerRefusal = asyncpg.PostgresError
+
+_internals: Any = asyncpg.connect_utils
+_NO_STATEMENT_CACHE = _internals._ClientConfiguration(None, 0, 0, 0)
 
 
 class _Handover(asyncpg.Connection):
@@ -32,25 +41,88 @@ class Backend:
         self._timeout = timeout
         self.wire = Wire(connection.transport, connection.protocol.connection_lost, connect_seconds)
         self.encoding: str = getattr(connection.get_settings(), "server_encoding", "")
+        self.announced_pid: int = connection.protocol.backend_pid  # a pooler makes one up
+        self._peer = connection.transport.get_extra_info("peername")
+        self._tls = connection.transport.get_extra_info("ssl_object")
         connection.transport.set_protocol(self.wire)
 
     @classmethod
-    async def open(cls, dsn: str, timeout: float) -> "Backend":
-        started = perf_counter()
-        connection = await asyncpg.connect(
-            dsn, timeout=timeout, connection_class=_Handover, statement_cache_size=0
+    async def open(cls, dsn: Dsn, timeout: float) -> "Backend":
+        return await hosts.first_suitable(dsn, timeout, partial(cls._dial, dsn, timeout))
+
+    @classmethod
+    async def _dial(cls, dsn: Dsn, timeout: float, host: Host, password: str | None) -> "Backend":
+        address = host.address()
+        context = None if isinstance(address, str) else await tls.context_for(dsn)
+        if context is not None:
+            if dsn.option("sslsni") == "0" and not context.check_hostname:
+                context = tls.Named(context, None)
+            elif host.ip and host.name:
+                context = tls.Named(context, host.name)
+        parameters = _internals._ConnectionParameters(
+            user=dsn.user,
+            password=password,
+            database=dsn.database,
+            ssl=context,
+            sslmode=_internals.SSLMode.parse(dsn.option("sslmode")),
+            ssl_negotiation=_internals.SSLNegotiation(dsn.option("sslnegotiation")),
+            server_settings=dsn.server_settings,
+            target_session_attrs=_internals.SessionAttribute.any,
+            krbsrvname=dsn.option("krbsrvname") or None,
+            gsslib=dsn.option("gsslib"),
         )
-        return cls(connection, perf_counter() - started, timeout)
+        started = perf_counter()
+        try:
+            connection = await _internals._connect_addr(
+                addr=address,
+                loop=asyncio.get_running_loop(),
+                params=parameters,
+                config=_NO_STATEMENT_CACHE,
+                connection_class=_Handover,
+                record_class=asyncpg.Record,
+            )
+        except _internals._NextHostSignal as signal:
+            raise signal.__cause__ from None
+        except FileNotFoundError:
+            raise ConnectionRefusedError(f"there is no socket at {host}") from None
+        backend = cls(connection, perf_counter() - started, timeout)
+        try:
+            if not isinstance(address, str):
+                keep_alive(connection.transport.get_extra_info("socket"), dsn)
+        except BaseException:
+            backend.close()
+            raise
+        return backend
+
+    async def is_on(self, setting: str) -> bool:
+        """For a new connection. A server announces some settings, but a pooler may not."""
+        value = getattr(self._connection.get_settings(), setting, None)
+        if value is None:
+            step = Step(messages.command(f"SHOW {setting}"))
+            flight = Flight([step], lambda _: None)
+            self.wire.send(flight)
+            await flight.done
+            if not step.rows:
+                raise ConnectionError(f"the server did not show {setting}")
+            value = step.rows[0][0]
+        return value == "on"
 
     async def cancel(self) -> None:
         """Ask the server to interrupt whatever is running, and wait until it has passed that on."""
         connection = self._connection
+        address, context = connection.address, None
+        if not isinstance(address, str):
+            address = self._peer[:2]  # the host's name may stand for several servers
+        if self._tls is not None:
+            context = tls.Named(self._tls.context, self._tls.server_hostname)
         with suppress(ConnectionResetError):  # some servers answer by resetting
             async with asyncio.timeout(self._timeout):
-                await connect_utils._cancel(  # type: ignore[attr-defined]
+                await _internals._cancel(
                     loop=asyncio.get_running_loop(),
-                    addr=connection.address,
-                    params=connection.parameters,
+                    addr=address,
+                    params=connection.parameters._replace(
+                        ssl=context, sslmode=_internals.SSLMode.require
+                    ),
                     backend_pid=connection.protocol.backend_pid,
                     backend_secret=connection.protocol.backend_secret,
                 )

@@ -82,7 +82,7 @@ class Pool:
     async def open(self) -> Connection:
         if self.closed:  # under a statement that was still being planned
             raise ClosedError("the executor was closed")
-        connection = Connection(await Backend.open(self.dsn.text, self.connect_timeout))
+        connection = Connection(await Backend.open(self.dsn, self.connect_timeout))
         self._open.add(connection)
         connection.wire.closed.add_done_callback(lambda _: self._open.discard(connection))
         return connection
