@@ -77,7 +77,7 @@ class Shards:
         self._specs = specs
         self.by_name = self._build(specs)
         for search in options.discover:
-            self.pools.get(search.dsn).has_schema_shards |= search.for_schemas
+            self.pools.get(search.dsn, search.replicas).has_schema_shards |= search.for_schemas
         # An evaluator that is no shard.
         self.outside: dict[str, Shard] = {}
         if isinstance(options.evaluator, Dsn):
@@ -167,8 +167,9 @@ class Shards:
 
 def _spec_of(search: Search, name: str) -> ShardSpec:
     if search.for_schemas:
-        return ShardSpec(name, search.dsn, name)
-    return ShardSpec(name, search.dsn.with_database(name))
+        return ShardSpec(name, search.dsn, name, search.replicas)
+    replicas = tuple(replica.with_database(name) for replica in search.replicas)
+    return ShardSpec(name, search.dsn.with_database(name), None, replicas)
 
 
 def find_shard(shards: Mapping[str, T], name: str) -> T:

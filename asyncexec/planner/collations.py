@@ -40,7 +40,7 @@ async def _check(
     uses: Iterable[list[Tree] | None],
 ) -> None:
     servers = defaultdict(list)
-    for name, shard in context.used.items():
+    for name, shard in sorted(context.used.items()):
         servers[describe(context.catalog.database(shard))].append(name)
     if len(servers) < 2:
         return
