@@ -1,5 +1,7 @@
 """Query many PostgreSQL databases as one, from asyncio. Plan nodes are in `asyncexec.nodes`."""
 
+import logging
+
 from asyncexec.errors import (
     ClosedError,
     ConfigurationError,
@@ -34,3 +36,5 @@ __all__ = [
     "UnsupportedError",
     "connect",
 ]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

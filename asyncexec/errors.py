@@ -12,7 +12,7 @@ Error
 └── ClosedError             the executor or the stream is closed
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 _MAX_SHOWN_SQL_CHARS = 2000
@@ -100,6 +100,11 @@ class StaleCatalog(PlanError):
 
     def __init__(self, message: str = "a table changed while the query was starting") -> None:
         super().__init__(message, sqlstate="0A000")
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Generator
+from dataclasses import replace
 from time import monotonic
 from typing import Any, Self
 
@@ -15,7 +16,9 @@ from asyncexec.catalog.config import ShardsArgument, read_config
 from asyncexec.catalog.shards import Shards, find_shard
 from asyncexec.errors import ClosedError, PlanError
 from asyncexec.nodes.base import Node
+from asyncexec.postgres.pool import Pool
 from asyncexec.result import Result, Row, Stream
+from asyncexec.runtime.stats import ExecutorStats
 
 
 def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
@@ -114,6 +117,19 @@ class Executor:
     ) -> Any:
         row = await self.fetchrow(query, *args, timeout=timeout)
         return None if row is None else row[column]
+
+    def stats(self) -> ExecutorStats:
+        """Each pool's use and waits, at this moment."""
+        shards = self._shared.shards
+        names: dict[Pool, list[str]] = {
+            p: [] for p in shards.pools.by_dsn.values() if not self._only
+        }
+        for name, shard in self._shared.view(self._only).items():
+            names.setdefault(shard.pool, []).append(name)
+        return ExecutorStats(
+            sum(not query.stopped for query in self._shared.queries),
+            [replace(shards.pools.stats(pool), shards=own) for pool, own in names.items()],
+        )
 
     async def refresh(self) -> None:
         """Discover the shards again, and forget the catalog and every plan."""

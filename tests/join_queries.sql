@@ -69,3 +69,22 @@ SELECT o.id, p.id FROM orders o JOIN products p ON p.id = o.product_id ORDER BY 
 SELECT FROM orders o JOIN products p ON p.id = o.product_id WHERE o.id < 5
 SELECT 1 FROM (SELECT count(*) FROM orders) a, (SELECT count(*) FROM products) b WHERE false
 SELECT v.k, p.id FROM (VALUES (1), (500)) v(k) LEFT JOIN products p ON p.id = v.k
+SELECT a.id, b.id FROM products a FULL JOIN edges b ON a.id = b.id + 85 WHERE coalesce(a.id, 7) = b.id
+SELECT count(*) FROM products a JOIN edges b ON a.id = b.id WHERE (SELECT max(id) FROM edges) > a.id + b.id
+SELECT 1 FROM products a WHERE ROW((a).*) IN (SELECT * FROM products)
+SELECT count(DISTINCT u) FROM (SELECT (SELECT gen_random_uuid() FROM products p WHERE p.category > c.country LIMIT 1) u FROM customers c) s
+SELECT id FROM products c WHERE EXISTS (SELECT FROM orders o WHERE o.product_id = c.id ORDER BY generate_series(1, 0))
+SELECT id, CASE WHEN words ~ '^[0-9]+$' THEN (SELECT title FROM products p WHERE p.id = e.words::int) END FROM edges e
+SELECT id, CASE WHEN id > 1 THEN (SELECT count(*) FROM products p WHERE p.price < 100 / (e.id - 1)) END FROM edges e
+SELECT id FROM edges e WHERE id = 1 OR EXISTS (SELECT FROM products p WHERE p.id = 100 / (e.id - 1))
+SELECT id, coalesce(nullif(id, 2), (SELECT max(p.id) FROM products p WHERE p.id < 9 / (e.id - 1))) FROM edges e
+SELECT EXISTS (SELECT 1 / 0 FROM products)
+SELECT count(*) FROM customers a JOIN products b ON a.name = b.title JOIN (SELECT title COLLATE "C" AS t FROM products) c ON c.t = b.title
+SELECT p.id, (SELECT json_agg(s)::text FROM (SELECT id, total FROM orders WHERE product_id = p.id ORDER BY id LIMIT 3) s) FROM products p
+SELECT p.id, o.total FROM products p LEFT JOIN orders o ON o.id = (SELECT max(id) FROM orders WHERE product_id = p.id)
+WITH RECURSIVE n AS (SELECT 1 AS k UNION ALL SELECT k + 1 FROM n WHERE k < 4) SELECT k, p.title, o.id FROM n JOIN products p ON p.id = k JOIN orders o ON o.id = p.id
+SELECT p.id, r.id FROM products p JOIN (SELECT id, product_id, row_number() OVER (PARTITION BY product_id ORDER BY id) AS n FROM orders) r ON r.product_id = p.id AND n = 2 WHERE p.id < 4
+SELECT r.id FROM (SELECT DISTINCT ON (product_id) id, product_id FROM orders ORDER BY product_id, total, id) r WHERE product_id < 9 AND id > 900
+SELECT p.id, o.id, c.name FROM products p LEFT JOIN orders o ON o.id BETWEEN p.id * 70 AND p.id * 70 + 2 LEFT JOIN customers c ON c.id = o.product_id
+SELECT sum((SELECT count(*) FROM orders b JOIN products p ON p.id = b.product_id WHERE b.id <= a.id)) FROM orders a WHERE a.id <= 200
+SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products WHERE id + 1 IN (SELECT id FROM products))))))))))))

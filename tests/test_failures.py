@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import random
+import re
 import socket
 import traceback
 
@@ -206,25 +207,33 @@ async def test_a_silent_link_cannot_hang_the_clean_up(connect, link, dsns):
 
 @MODES
 @pytest.mark.both_loops
-@pytest.mark.parametrize("after_bytes", [1, 40, 100_003])
+@pytest.mark.parametrize("after_bytes", [1, 40, 100_003, 3_000_003])
 async def test_a_cut_link_never_passes_for_the_end(connect, link, dsns, mode, after_bytes):
     wire = await link(dsns[0])
     executor = await connect([wire.dsn], **mode)
     await executor.run(series(1, 1))
     await asyncio.sleep(0.01)
     wire.cut(after_bytes=after_bytes)
-    with pytest.raises(asyncexec.ShardUnavailable, match=r'"s0".*lost'):
-        await executor.run(series(1, 100_000))
+    rows = 0
+    try:
+        async with executor.stream(series(1, 400_000)) as batches:
+            async for batch in batches:
+                rows += batch.num_rows
+    except asyncexec.ShardUnavailable as error:
+        assert after_bytes > 1000 and re.search(r'"s0".*lost', str(error))
+    else:
+        assert after_bytes < 10**6 and (rows, batches.stats.scans[0].retries) == (400_000, 1)
     assert first_column(await executor.run(series(2, 2))) == [2]
 
 
-async def test_a_backend_that_is_ended(executor, server):
+async def test_a_backend_that_is_ended_after_its_first_rows(executor, server):
     await executor.run(series(1, 1, "s1"))
-    task = asyncio.create_task(executor.run(ForeignScan("s0", SLEEP)))
-    await server.until_waiting(1)
-    await server.terminate()
     with pytest.raises(asyncexec.ShardUnavailable) as raised:
-        await task
+        async with executor.stream(
+            ForeignScan("s0", f"SELECT generate_series(1, 2000) UNION ALL {SLEEP}")
+        ) as batches:
+            async for _ in batches:
+                await server.terminate()
     assert raised.value.sqlstate == "57P01"
     assert (await executor.run(gather("SELECT 1"))).rowcount == 3
 

@@ -11,6 +11,7 @@ from asyncexec.catalog.discovery import Search, read_searches
 from asyncexec.catalog.placements import Placement, read_placements
 from asyncexec.errors import ConfigurationError, suggest
 from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.endpoint import Limits
 from asyncexec.postgres.pools import Pools
 from asyncexec.runtime.tasks import Tasks
 
@@ -30,6 +31,9 @@ class Options:
     memory_limit: int = 1 << 30
     timeout: float | None = None
     connect_timeout: float = 5.0
+    idle_timeout: float = 60.0
+    host_connections: int | None = None
+    hedge: bool | float = False
     settings: tuple[tuple[str, str], ...] = ()
     writable: bool = False
     replicated: frozenset[str] = frozenset()
@@ -41,7 +45,10 @@ class Options:
     trusted_functions: frozenset[str] = frozenset()
 
     def new_pools(self, tasks: Tasks) -> Pools:
-        return Pools(size=self.pool_size, connect_timeout=self.connect_timeout)
+        return Pools(
+            Limits(self.pool_size, self.connect_timeout, self.idle_timeout, self.host_connections),
+            tasks,
+        )
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
@@ -90,6 +97,9 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "memory_limit": byte_count,
     "timeout": seconds,
     "connect_timeout": seconds,
+    "idle_timeout": seconds,
+    "host_connections": _whole_number(1),
+    "hedge": lambda name, value: value if isinstance(value, bool) else seconds(name, value),
     "settings": _settings,
     "writable": flag,
     "replicated": lambda name, value: frozenset(names(name, value)),

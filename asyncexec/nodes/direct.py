@@ -48,6 +48,7 @@ class _Collector:
 
 class DirectRun:
     affected_rows = None
+    stopped = False
 
     def __init__(
         self, plan: Select, scan: PlannedScan, environment: Environment, args: Sequence[object]
@@ -70,7 +71,14 @@ class DirectRun:
 
     @classmethod
     def of(cls, plan: Node, environment: Environment, args: Sequence[object]) -> DirectRun | None:
-        if type(plan) is not Select or plan.guard or plan.args or environment.options.fetch_size:
+        options = environment.options
+        if (
+            type(plan) is not Select
+            or plan.guard
+            or plan.args
+            or options.fetch_size
+            or options.hedge
+        ):
             return None
         scan = plan.child
         if not isinstance(scan, PlannedScan) or not scan.only_reads:
@@ -96,6 +104,7 @@ class DirectRun:
         try:
             await self._scan.run()
         finally:
+            self.stopped = True
             lease.drop()
             await leases.close()
         self.stats.elapsed_seconds = elapsed = perf_counter() - started

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass
 
 from asyncexec.catalog.shards import Shard
@@ -10,6 +10,7 @@ from asyncexec.nodes.arguments import for_server
 from asyncexec.nodes.base import Operator, check, check_each
 from asyncexec.nodes.scope import Scope
 from asyncexec.postgres.errand import Description
+from asyncexec.postgres.hedge import Race, can_hedge
 from asyncexec.postgres.messages import MAX_PARAMETERS
 from asyncexec.postgres.scan import Request, Scan
 from asyncexec.postgres.settings import Settings
@@ -66,6 +67,15 @@ class ForeignScan(Operator):
         """Whether it is sure to call no function that writes."""
         return False
 
+    @property
+    def tables_read(self) -> Collection[str]:
+        """Their names as SQL writes them, where they are known."""
+        return ()
+
+    @property
+    def needs_snapshot(self) -> bool:
+        return True
+
     def column_names(self) -> Sequence[str] | None:
         return outline(self.sql).column_names
 
@@ -75,6 +85,9 @@ class ForeignScan(Operator):
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         query = scope.query
         writes = query.leases.writable and self.may_write and not scope.hypothetical
+        if self._may_be_left_out(scope) and self.shard in query.failures:
+            query.strike_off_below(scope.site)
+            return
         spool = Spool(query.space, scope.site.stats)
         producer = self._start(scope, spool, writes)
         if writes:
@@ -119,12 +132,22 @@ class ForeignScan(Operator):
             known=known,
         )
         stats.scan = stats.scan or ScanStats(shard.name, self.sql)
-        lease = query.leases.claim(shard.pool, shard.name)
+        leases = query.leases
+        lease = (
+            leases.claim(shard.pool, shard.name)
+            if self.needs_snapshot
+            else leases.claim_aside(shard.pool)
+        )
         query.strike_off_below(scope.site)
         query.running_scans[shard.name] += 1
-        scan = Scan(request, query.leases, lease, spool, stats.scan)
+        scan = (
+            Race(request, leases, lease, spool, stats.scan, options.hedge)
+            if options.hedge and can_hedge(leases, lease)
+            else Scan(request, leases, lease, spool, stats.scan)
+        )
 
         def finished(producer: asyncio.Task[None]) -> None:
+            query.dispensable.pop(producer, None)
             lease.drop()
             error = query.outcome(producer)
             spool.end(error)
@@ -138,12 +161,14 @@ class ForeignScan(Operator):
             # A shard is wholly in or wholly out, so one that has given rows cannot be left out.
             excusable = optional and not writes and shard.name not in query.answered_shards
             if excusable and isinstance(error, ShardError):
-                query.failures.setdefault(shard.name, error)
+                query.leave_out(shard.name, error)
             else:
                 scope.report(error, pending_rows=spool.full)
 
         producer = scope.spawn(scan.run())
         producer.add_done_callback(finished)
+        if optional and not writes:
+            query.dispensable[producer] = shard.name, lease
         return producer
 
     async def _shard_answers(self, scope: Scope) -> bool:

@@ -19,6 +19,7 @@ class PlannedScan(ForeignScan):
 
     known: Description
     settings: Settings
+    tables: tuple[str, ...] = ()
     volatile: bool = False  # it calls a function that may write
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
@@ -40,6 +41,14 @@ class PlannedScan(ForeignScan):
     @property
     def only_reads(self) -> bool:
         return not self.volatile
+
+    @property
+    def tables_read(self) -> Sequence[str]:
+        return self.tables
+
+    @property
+    def needs_snapshot(self) -> bool:
+        return bool(self.tables) or self.volatile or not self.essential
 
     def column_names(self) -> Sequence[str]:
         return [column.name for column in self.known.columns]

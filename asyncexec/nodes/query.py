@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ from typing import Any
 
 from asyncexec.catalog.options import Options
 from asyncexec.catalog.shards import Shard, find_shard
-from asyncexec.errors import ClosedError, Error, QueryTimeout
+from asyncexec.errors import ClosedError, Error, QueryTimeout, listed
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.local_scan import LocalScan
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.nodes.sites import Site
+from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases, Need
 from asyncexec.postgres.pool import Pool
 from asyncexec.runtime.memory import Memory, result_too_large
@@ -32,6 +34,9 @@ from asyncexec.values.types import Columns
 
 # How long an error that is sure to end the query waits behind the rows that came before it.
 _ERROR_DELAY_SECONDS = 0.05
+_PART_KEPT_TO_FINISH = 0.1  # of a partial query's timeout
+
+_log = logging.getLogger("asyncexec.queries")
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,8 @@ class Query:
         self.affected_rows: int | None = None
         self.running_scans: Counter[str] = Counter()  # by shard
         self.answered_shards: set[str] = set()
+        # The running scans of a partial query that it can do without, and their shards.
+        self.dispensable: dict[asyncio.Task[None], tuple[str, Lease]] = {}
         self.writes: list[asyncio.Task[None]] = []
         self.changed = Signal()
         self.tasks = Tasks()
@@ -109,11 +116,16 @@ class Query:
             executor_tasks=environment.tasks,
             on_contention=self.changed.notify,
         )
+        for site, scan in scans:
+            site.expected = scan.needs_snapshot and not (self.leases.crowded and site.role.late)
         self.stopped = False
         self._closed = self._committing = False
         self._timers: list[asyncio.TimerHandle] = []
         if deadline is not None:
             self._call_later(deadline.remaining, self._time_out, deadline.timeout)
+            if partial:
+                remaining = deadline.remaining - deadline.timeout * _PART_KEPT_TO_FINISH
+                self._call_later(max(remaining, 0), self._leave_out_the_slow, deadline.timeout)
         self.tasks.spawn(self._drive(), "plan").add_done_callback(self._driven)
         self.supervisor = environment.tasks.spawn(self._supervise(), "query")
 
@@ -144,6 +156,11 @@ class Query:
         if not self.supervisor.done():
             await asyncio.wait([self.supervisor])
 
+    def leave_out(self, shard: str, error: Error) -> None:
+        if shard not in self.failures:
+            self.failures[shard] = error
+            _log.warning("shard %r is left out of a partial answer: %s", shard, error.message)
+
     def fail_soon(self, error: BaseException) -> None:
         if not self.stopped:
             self._call_later(_ERROR_DELAY_SECONDS, self._stop, error)
@@ -168,11 +185,14 @@ class Query:
         needs: dict[Pool, Need] = {}
         for site, scan in scans:
             need = needs.setdefault(self.environment.shard_of(scan).pool, Need(scan.shard))
+            if not scan.needs_snapshot:
+                need.asides = True
+                continue
             need.scans += 1
-            need.late |= site.role.late
+            need.late += site.role.late
             need.repeated |= site.role.repeated
             need.commits_last |= writable and (scan.may_write or in_turns)
-            site.expected = True
+            need.tables.update(scan.tables_read)
         return needs
 
     async def _drive(self) -> None:
@@ -230,12 +250,20 @@ class Query:
                 timer.cancel()
             self.changed.notify()
 
+    def _leave_out_the_slow(self, timeout: float) -> None:
+        for producer, (shard, lease) in self.dispensable.items() if self.answered_shards else ():
+            if shard not in self.answered_shards:
+                message = f"no answer in time for the timeout of {timeout:g} s"
+                self.leave_out(shard, QueryTimeout(message, sqlstate="57014", shard=shard))
+                lease.unawaited = True
+                self.tasks.cancel([producer])
+
     def _time_out(self, timeout: float) -> None:
         message, sqlstate = f"the query timed out after {timeout:g} s", "57014"
         if self._committing:
             message, sqlstate = f"{message} while committing, so its writes may be kept", "08007"
         elif awaited := sorted(+self.running_scans):
-            message += f", waiting for {', '.join(awaited)}"
+            message += f", waiting for {listed(awaited)}"
         self.abort(QueryTimeout(message, sqlstate=sqlstate))
 
     def _call_later(self, delay: float, callback: Callable[[Any], None], argument: object) -> None:

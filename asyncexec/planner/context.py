@@ -103,6 +103,7 @@ class Context:
             tuple(writer.arguments),
             known=known,
             settings=settings,
+            tables=tuple(sorted(writer.tables)),
             volatile=self.bound.volatile,
         )
 

@@ -61,7 +61,9 @@ class LocalSql:
             or (kind == "TypeCast" and strings(fields["typeName"]["names"])[-1] in STRINGS)
             or (kind == "A_Expr" and strings(fields["name"]) == ["||"])
             or ("_binding" in fields and _was_made_here(self._find(fields["_binding"])[1]))
-            for kind, fields in walk(value, lambda _, fields: "_aggregate_of" not in fields)
+            for kind, fields in walk(
+                value, lambda kind, f: kind != "SubLink" and "_aggregate_of" not in f
+            )
         )
 
     def _parameter(self, held: object) -> str:

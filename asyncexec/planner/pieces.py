@@ -1,9 +1,19 @@
 """Parts of a query that have become nodes, and how the rest of the query refers to them."""
 
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from asyncexec.planner.bound import Binding, Block, Cte, Source, Term, outer_terms, outputs
+from asyncexec.planner.bound import (
+    Binding,
+    Block,
+    Cte,
+    Source,
+    Term,
+    has_note,
+    outer_terms,
+    outputs,
+)
 from asyncexec.planner.namespace import bound_column
 from asyncexec.planner.places import Place
 from asyncexec.planner.writer import Piece
@@ -88,6 +98,18 @@ def at_most(query: Tree, rows: int) -> Tree:
     """For a use to which further rows make no difference."""
     limit = {"limitCount": integer(rows), "limitOption": "LIMIT_OPTION_COUNT"}
     return query if "limitCount" in query else query | limit
+
+
+def for_exists(query: Tree) -> Tree:
+    """As PostgreSQL runs it: for one row, and without computing its outputs."""
+    block = query["_block"]
+    plain = not (
+        block.aggregated or block.windowed or "branches" in query or "valuesLists" in query
+    )
+    if plain and "limitOffset" not in query and not has_note(query, "_set"):
+        kept = without(query, "targetList", "sortClause", "distinctClause")
+        query = kept | {"_block": replace(block, names=[])}
+    return at_most(query, 1)
 
 
 def pieces_in(root: object) -> list[Piece]:

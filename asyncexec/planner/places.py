@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from asyncexec.planner.bound import (
@@ -45,6 +45,8 @@ class Places:
     def __init__(self, shards: Iterable[str]) -> None:
         self.anywhere = Place(tuple(shards))
         self._ctes: dict[Cte, Place | None] = {}
+        # By identity, with the tree to keep that its own. Without it, time doubles with each level.
+        self._known: dict[tuple[int, str], tuple[Tree, Place | None]] = {}
 
     def of_query(self, query: Tree) -> Place | None:
         place = self.of_body(query)
@@ -56,6 +58,15 @@ class Places:
 
     def of_body(self, query: Tree) -> Place | None:
         """Without its ORDER BY and LIMIT. The keys are by position."""
+        return self._remembered(query, self._of_body)
+
+    def _remembered(self, query: Tree, find: Callable[[Tree], Place | None]) -> Place | None:
+        key = (id(query), find.__name__)
+        if key not in self._known:
+            self._known[key] = query, find(query)
+        return self._known[key][1]
+
+    def _of_body(self, query: Tree) -> Place | None:
         rows = self._of_branches(query["branches"]) if "branches" in query else self.of_rows(query)
         place = self.with_subqueries(
             rows, without(query, *_INPUT_CLAUSES, "withClause", "branches")
@@ -68,7 +79,7 @@ class Places:
             return place._replace(repeatable=False) if arbitrary else place
         if "_partial" in query:  # it is meant to run on each shard's rows by themselves
             return place._replace(keys=frozenset())
-        if not all(self.keeps_together(place, group) for group in _groupings(query)):
+        if not all(self.keeps_together(place, group) for group in groupings(query)):
             return None
         columns = list(map(identity_of, outputs(query))) if block.names is not None else []
         return place._replace(
@@ -82,6 +93,9 @@ class Places:
 
     def of_rows(self, query: Tree) -> Place | None:
         """Of its FROM and WHERE."""
+        return self._remembered(query, self._of_rows)
+
+    def _of_rows(self, query: Tree) -> Place | None:
         return self.of_join(query.get("fromClause", ()), conjuncts(query.get("whereClause")))
 
     def of_join(self, items: Sequence[Tree], conditions: Sequence[Tree]) -> Place | None:
@@ -215,6 +229,8 @@ class Places:
             assert cte.body is not None
             self._ctes[cte] = self.anywhere  # for its references to itself
             place = self.of_query(cte.body)
+            if cte.recursive:
+                self._known.clear()  # it rested on that guess
             self._ctes[cte] = None if cte.recursive and place and place.spread else place
         return self._ctes[cte]
 
@@ -268,7 +284,7 @@ def _join(
     return Place(common, True, left.keys | right.keys if kind == "JOIN_INNER" else left.keys)
 
 
-def _groupings(query: Tree) -> Iterator[list[Tree]]:
+def groupings(query: Tree) -> Iterator[list[Tree]]:
     """For each step that looks at several rows at once, what they have in common."""
     block = query["_block"]
     if block.aggregated:

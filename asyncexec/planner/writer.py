@@ -84,6 +84,7 @@ class Writer:
     ) -> None:
         self.arguments: dict[Hashable, PgType] = {}
         self.inputs: list[Piece] = []
+        self.tables: set[str] = set()
         self._context = context
         self._purpose = purpose
         self._alone = alone  # no other statement needs the same now()
@@ -171,6 +172,7 @@ class Writer:
             return self._stand_in(source, used, hidden, shard)
         name = quote.qualified(relation.schema, relation.name)
         scan = ("ONLY " if source.only else "") + name
+        self.tables.add(scan)
         renamed = any(visible != real for visible, real in source.real_names.items())
         if not (as_query or hidden or renamed or source.read_whole or source.sample):
             return scan

@@ -21,7 +21,9 @@ class Destination(Protocol):
     """What a scan needs of its `Spool`."""
 
     on_change: Callable[[], None]
-    reader_waiting: bool
+
+    @property
+    def reader_waiting(self) -> bool: ...
 
     @property
     def batch_bytes(self) -> int: ...
@@ -44,6 +46,7 @@ class Batcher:
         spool: Destination,
         columns: Callable[[], Columns],
         must_vacate: Callable[[], bool],
+        on_batch: Callable[[], None],
     ) -> None:
         self.batches = 0
         self.described = False
@@ -51,6 +54,7 @@ class Batcher:
         self._spool = spool
         self._find_columns = columns
         self._must_vacate = must_vacate
+        self._on_batch = on_batch
         self._columns = statement.columns
         self._decoder = new_decoder([column.type for column in statement.columns])
         self._unflushed_bytes = 0
@@ -99,6 +103,7 @@ class Batcher:
         rows, self._unflushed_bytes = self._decoder.rows, 0
         if rows or (at_least_one and not self.batches):
             self.batches += 1
+            self._on_batch()
             self._spool.put(Batch(self._columns, self._decoder.take(), rows))
 
     def stop(self) -> None:

@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from asyncexec.errors import Error
 from asyncexec.postgres import messages, orders
-from asyncexec.postgres.failures import connect_failure, flight_failure
+from asyncexec.postgres.failures import flight_failure
 from asyncexec.postgres.flight import DescribeStep, Step
 from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.retries import Retries
 from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.tasks import Tasks
@@ -36,27 +36,30 @@ def answers(step: Step) -> list[Any]:
 
 class Errand:
     def __init__(
-        self, transaction: Transaction, pool: Pool, shard: str, settings: Settings
+        self, retries: Retries, transaction: Transaction, pool: Pool, shard: str, settings: Settings
     ) -> None:
         self.encoding = transaction.connection.backend.encoding
-        self._transaction = transaction
+        self._retries = retries
         self._pool = pool
         self._shard = shard
         self._settings = settings
 
     async def ask(self, *steps: Step, sql: str = "(a question to the catalog)") -> None:
         while True:
+            transaction = await self._retries.connect()
             settings = [Step(set_locally(self._settings))] if self._settings else []
-            flight = await self._transaction.send([*settings, *steps])
+            for step in steps:
+                step.rows.clear()
+            flight = await transaction.send([*settings, *steps])
             try:
                 await flight.done
             finally:
                 again = flight.ignored and flight.lost is None
-                self._transaction.abandon(flight)
+                transaction.abandon(flight)
             if not again:
-                break
-        if failure := flight_failure(flight, self._shard, sql):
-            raise failure
+                if (failure := flight_failure(flight, self._shard, sql)) is None:
+                    return
+                await self._retries.after(failure, transaction)
 
     async def learn_types(self, oids: Iterable[int]) -> None:
         if look_up := self._pool.types.look_up(oids):
@@ -86,14 +89,8 @@ async def errand(pool: Pool, shard: str, settings: Settings, tasks: Tasks) -> As
     leases = Leases.for_one_read(pool, shard, tasks)
     lease = leases.claim(pool, shard)
     try:
-        try:
-            await leases.wait_for_place(lease)
-            transaction = await lease.transaction()
-        except Error:
-            raise
-        except Exception as cause:
-            raise connect_failure(cause, pool, shard, None) from None
-        yield Errand(transaction, pool, shard, settings)
+        retries = Retries(leases, lease, shard, None)
+        yield Errand(retries, await retries.connect(), pool, shard, settings)
     finally:
         lease.drop()
         await leases.close()

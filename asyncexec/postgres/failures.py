@@ -9,10 +9,7 @@ _READ_ONLY_HINT = "The executor is read-only; connect with writable=True to writ
 
 
 def connect_failure(cause: Exception, pool: Pool, shard: str, sql: str | None) -> ShardUnavailable:
-    if isinstance(cause, TimeoutError):
-        reason = f"no answer within connect_timeout ({pool.connect_timeout:g} s)"
-    else:
-        reason = pool.dsn.redact(str(cause)) or type(cause).__name__
+    reason = pool.primary.describe(cause)
     sqlstate = cause.sqlstate if isinstance(cause, ServerRefusal) else "08001"
     return ShardUnavailable(f"could not connect: {reason}", sqlstate=sqlstate, shard=shard, sql=sql)
 

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+from collections.abc import Collection, Sequence
 from time import perf_counter
 from typing import Protocol
 
+from asyncexec.errors import ClosedError, Error
+from asyncexec.postgres.breaker import is_transient
 from asyncexec.postgres.connection import Connection
+from asyncexec.postgres.endpoint import Endpoint
 from asyncexec.postgres.flight import Flight
+from asyncexec.postgres.locks import TableLocks
 from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.server import Server
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.tasks import Signal, Tasks
+
+_log = logging.getLogger("asyncexec.connections")
 
 # How long a statement that nobody wants may take to stop before its connection is dropped.
 _STOP_SECONDS = 1.0
@@ -23,6 +32,8 @@ class Owner(Protocol):
 
     def on_contention(self) -> None: ...
 
+    async def take_slots(self, server: Server, leases: Sequence[Lease]) -> None: ...
+
 
 class Lease:
     """Takes a place in the pool when first needed, and returns it when the last claim is dropped.
@@ -31,18 +42,25 @@ class Lease:
     caller is cancelled again while waiting for `returned`.
     """
 
-    def __init__(self, pool: Pool, owner: Owner, tasks: Tasks, *, shared: bool) -> None:
+    def __init__(
+        self, pool: Pool, owner: Owner, tasks: Tasks, *, shared: bool, tables: Collection[str] = ()
+    ) -> None:
         self.pool = pool
         self.owner = owner
         self.shared = shared
         self.requested = self.granted = False
+        self.slot: Server | None = None
+        self.awaits_slot = False
+        self.unawaited = False  # its query may end before it has been returned
         self.claims = 0
         self.quiet_since = perf_counter()
         self.contention = Signal()
         self.returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks = tasks
         self._transaction: Transaction | None = None
-        self._opening: asyncio.Task[Connection] | None = None
+        self._opening: asyncio.Task[None] | None = None
+        self._endpoint = pool.primary
+        self._tables = tables
         self._open_error: BaseException | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._changed = Signal()
@@ -50,8 +68,19 @@ class Lease:
     @property
     def idle_seconds(self) -> float:
         """For how long it has been held with nothing running."""
-        busy = self._opening or (self._transaction and not self._transaction.quiet)
+        busy = (self._opening and not self.awaits_slot) or (
+            self._transaction and not self._transaction.quiet
+        )
         return 0.0 if busy else perf_counter() - self.quiet_since
+
+    @property
+    def contended(self) -> bool:
+        """Whether someone waits for what it holds."""
+        return bool(self.pool.waiters) or (self.slot is not None and self.slot.contended)
+
+    @property
+    def answered(self) -> bool:
+        return self._transaction is not None and self._transaction.answered
 
     def claim(self) -> None:
         assert not self.returned.done()
@@ -74,18 +103,31 @@ class Lease:
 
     async def transaction(self) -> Transaction:
         """Raises whatever connecting raised."""
-        await self.take_place()
-        if not (self._transaction or self._opening or self._open_error):
-            if idle := self.pool.take_idle():
-                self._begin(idle)
-            else:
-                self._opening = self._tasks.spawn(self.pool.open(), "connect")
-                self._opening.add_done_callback(self._opened)
+        if not self.granted:
+            await self.take_place()
         while self._transaction is None:
             if self._open_error is not None:
                 raise self._open_error
-            await self._changed.wait()
+            if self._opening is None and not self._begin_on_idle(self.pool.primary):
+                self._opening = self._tasks.spawn(self._open(), "connect")
+                self._opening.add_done_callback(self._opened)
+            if self._transaction is None:
+                await self._changed.wait()
         return self._transaction
+
+    def forget_failure(self, cause: BaseException) -> None:
+        """So that the next `transaction` connects again."""
+        if self._open_error is cause:
+            self._open_error = None
+
+    def replace(self, lost: Transaction) -> bool:
+        """Has the next `transaction` be a new one. True if the lost connection had been idle."""
+        if self._transaction is lost:
+            self._transaction = None
+            lost.give_up()
+            if lost.was_idle:
+                self._endpoint.doubt_idle()
+        return lost.was_idle
 
     async def commit(self) -> Flight | None:
         """Once no scan is left. If this is cancelled, so is the COMMIT."""
@@ -113,22 +155,66 @@ class Lease:
         self.contention.notify()
         self.owner.on_contention()
 
-    def _begin(self, connection: Connection) -> None:
+    async def _open(self) -> None:
+        """On the first endpoint that works. Raises the primary's failure if none does."""
+        endpoints = self.pool.candidates(writes=self.owner.writable)
+        failures: list[Exception] = []
+        for endpoint in endpoints:
+            others = (e for e in endpoints if e is not endpoint and not e.breaker.open)
+            try:
+                if not endpoint.idle:
+                    await endpoint.check(wait=bool(failures) or not any(others))
+                if endpoint.server is not None and self.slot is not endpoint.server:
+                    self._release_slot()
+                    await self.owner.take_slots(endpoint.server, [self])
+                if not self._begin_on_idle(endpoint):
+                    self._begin(endpoint, await endpoint.open(), was_idle=False)
+            except Error:
+                raise
+            except Exception as cause:
+                failures.append(cause)
+                if not is_transient(failures[0]):
+                    break
+            else:
+                if failures:
+                    self.pool.totals.failovers += 1
+                    _log.info(
+                        "reading from %s instead of %s", endpoint.dsn.label, self.pool.dsn.label
+                    )
+                return
+        raise failures[0]
+
+    def _begin_on_idle(self, endpoint: Endpoint) -> bool:
+        if endpoint.idle and (endpoint.server is None or endpoint.server.try_take(self)):
+            if connection := endpoint.take_idle():
+                self._begin(endpoint, connection, was_idle=True)
+        return self._transaction is not None
+
+    def _begin(self, endpoint: Endpoint, connection: Connection, *, was_idle: bool) -> None:
+        self._endpoint = endpoint
         self._transaction = Transaction(
             connection,
             shared=self.shared,
             writable=self.owner.writable,
             tasks=self._tasks,
             on_quiet=self._try_to_return,
+            locks=TableLocks.of(self._tables, self.pool.cannot_lock) if self.shared else None,
         )
+        self._transaction.was_idle = was_idle
 
-    def _opened(self, opening: asyncio.Task[Connection]) -> None:
+    def _opened(self, opening: asyncio.Task[None]) -> None:
         self._opening = None
-        self._open_error = ConnectionAbortedError() if opening.cancelled() else opening.exception()
-        if self._open_error is None:
-            self._begin(opening.result())
-        self._changed.notify()
+        closed = ClosedError("the executor was closed")
+        self._open_error = closed if opening.cancelled() else opening.exception()
         self._try_to_return()
+
+    def _release_slot(self) -> None:
+        if self.slot is not None:
+            self.slot.release(self)
+
+    def _give_up(self, transaction: Transaction, since: float) -> None:
+        self._endpoint.breaker.failed("it did not answer in time", since)
+        transaction.give_up()
 
     def _try_to_return(self) -> None:
         self._changed.notify()
@@ -136,22 +222,25 @@ class Lease:
         if self.claims or self.returned.done():
             return
         transaction = self._transaction
-        if transaction is None:
-            if self._opening is not None:
-                self._opening.cancel()
+        if self._opening is not None:
+            self._opening.cancel()
+            return
+        if transaction is not None:
+            if not transaction.quiet:
+                if self._deadline is None:
+                    round_trip = transaction.connection.wire.round_trip_seconds
+                    self._deadline = asyncio.get_running_loop().call_later(
+                        _STOP_SECONDS + _STOP_ROUND_TRIPS * round_trip,
+                        self._give_up,
+                        transaction,
+                        perf_counter(),
+                    )
                 return
-            self.pool.release(self)
-        elif transaction.quiet:
             # Nobody waits for the end of a read: the next lease's flight queues behind it.
             transaction.roll_back()
-            self.pool.release(self, transaction.connection)
-        else:
-            if self._deadline is None:
-                round_trip = transaction.connection.wire.round_trip_seconds
-                self._deadline = asyncio.get_running_loop().call_later(
-                    _STOP_SECONDS + _STOP_ROUND_TRIPS * round_trip, transaction.give_up
-                )
-            return
+            self._endpoint.keep(transaction.connection)
+        self._release_slot()
+        self.pool.release(self)
         if self._deadline is not None:
             self._deadline.cancel()
         self.granted = self.requested = False

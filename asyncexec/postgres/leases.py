@@ -2,20 +2,26 @@
 
 Most queries never hold one connection while they wait for another: each scan runs to its end,
 spooling if it must, and the lease goes back. A query that must come back to a database *holds*:
-it takes all its places first, in the pools' fixed order, and keeps them until it ends.
+it takes all its places first, in the pools' fixed order, and keeps them until it ends. Only then
+does it take its slots on each server, all at once.
+
+A statement that reads no table needs no snapshot, so it gives its query no reason to hold.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import perf_counter
 
 from asyncexec.errors import ResourceError, ShardError
 from asyncexec.postgres.failures import flight_failure
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.server import Server
 from asyncexec.runtime.tasks import Tasks
 
 _DEADLOCK_CHECK_SECONDS = 0.2
@@ -32,13 +38,21 @@ class Need:
 
     shard: str  # any of its shards, for errors
     scans: int = 0
-    late: bool = False  # a scan starts only after other work
+    late: int = 0  # of those, how many start only after other work
     repeated: bool = False
     commits_last: bool = False  # its work is kept only if the whole query succeeds
+    asides: bool = False  # it also has statements that read no table
+    tables: set[str] = field(default_factory=set)
 
     @property
     def shared(self) -> bool:
         return self.scans > 1 or self.repeated
+
+
+def crowded_server(pools: Iterable[Pool]) -> Server | None:
+    """One whose host_connections would not let a query hold all of `pools`."""
+    counts = Counter(pool.primary.server for pool in pools)
+    return next((server for server, n in counts.items() if server and n > server.limit), None)
 
 
 class Leases:
@@ -66,7 +80,14 @@ class Leases:
             need.repeated or need.commits_last or (need.shared and (need.late or writable))
             for need in needs.values()
         )
+        # Then it cannot hold, and may visit each database only once.
+        self.crowded = crowded_server(needs or all_pools()) if self.holds else None
+        if self.crowded is not None:
+            if any(need.commits_last for need in needs.values()) or (writable and not needs):
+                raise self._too_crowded()
+            self.holds = False
         self._needs = dict(needs)
+        self._asides: set[Lease] = set()
         self._all_pools = all_pools
         self._query_tasks = query_tasks
         self._executor_tasks = executor_tasks
@@ -79,7 +100,11 @@ class Leases:
         if self._parent is not None:
             self._parent._nested.add(self)
         for pool, need in needs.items():
-            self._add(pool, shared=need.shared or open_ended, claims=need.scans)
+            if self.holds:
+                shared = need.shared or need.asides or open_ended
+                self._add(pool, shared=shared, claims=need.scans or 1)
+            elif claims := need.scans - (need.late if self.crowded else 0):
+                self._add(pool, shared=need.shared or open_ended, claims=claims)
 
     @classmethod
     def for_one_read(cls, pool: Pool, shard: str, tasks: Tasks) -> Leases:
@@ -100,16 +125,32 @@ class Leases:
 
     @property
     def contended(self) -> bool:
-        return any(lease.granted and pool.waiters for pool, lease in self._leases.items())
+        return any(lease.granted and lease.contended for lease in self._all())
 
     def claim(self, pool: Pool, shard: str) -> Lease:
         """The lease for a scan that is starting, which must `drop` it."""
-        if pool not in self._leases:
+        known = self._leases.get(pool)
+        if self.crowded and (known is None or known.returned.done()):
+            if known is not None and known.answered:
+                raise self._too_crowded()
+            self._add(pool, shared=True, claims=0)
+        elif known is None:
             # A scan that a user's node made up. With no place taken yet, order can still be kept.
             for unforeseen in [pool] if self._leases else self._all_pools():
                 self._add(unforeseen, shared=True, claims=1)
         self._needs.setdefault(pool, Need(shard))
         lease = self._leases[pool]
+        lease.claim()
+        return lease
+
+    def claim_aside(self, pool: Pool) -> Lease:
+        """The lease for a statement that shares no snapshot with the others."""
+        if self.holds:
+            lease = self._leases[pool]
+        else:
+            lease = self._borrow(pool) or Lease(pool, self, self._executor_tasks, shared=False)
+            self._asides.add(lease)
+            lease.returned.add_done_callback(lambda _: self._asides.discard(lease))
         lease.claim()
         return lease
 
@@ -121,13 +162,41 @@ class Leases:
 
     async def wait_for_place(self, lease: Lease) -> None:
         if not self.holds:
-            await self._take_place(lease, in_order=True)
+            lease.request()
+            if not lease.granted:
+                await self._take_place(lease, in_order=True)
             return
         if self._reservation is None:
             ordered = sorted(self._leases.values(), key=lambda lease: lease.pool.rank)
             self._reservation = self._query_tasks.spawn(self._reserve(ordered), "reserve")
         await asyncio.shield(self._reservation)
         await self._take_place(lease, in_order=False)
+
+    async def take_slots(self, server: Server, leases: Sequence[Lease]) -> None:
+        ticket, since = server.request(self, leases), perf_counter()
+        if ticket.granted.done():
+            return
+        # A wait while it holds other slots, or inside another's plan, may be part of a cycle.
+        in_order = self._parent is None and (
+            not self.holds or asyncio.current_task() is self._reservation
+        )
+        try:
+            for lease in leases:
+                lease.awaits_slot = True
+            while not (await asyncio.wait([ticket.granted], timeout=_DEADLOCK_CHECK_SECONDS))[0]:
+                holders = [holder for holder in server.holders if isinstance(holder, Lease)]
+                suspect = not in_order or any(holder.owner.aided for holder in holders)
+                if suspect and all(holder.idle_seconds > _SUSPECT_SECONDS for holder in holders):
+                    raise ResourceError(
+                        f"every connection to {server.name} is held by a query that is waiting",
+                        sqlstate="40P01",
+                        hint="Raise host_connections.",
+                    )
+        finally:
+            server.withdraw(ticket)
+            for lease in leases:
+                lease.awaits_slot = False
+                lease.pool.note_wait(since)
 
     async def commit(self) -> None:
         """Call when the query has succeeded and none of its scans is running."""
@@ -154,21 +223,38 @@ class Leases:
         for pool, count in claims.items():
             for _ in range(count):
                 self._leases[pool].drop()
-        returning = [lease.returned for lease in self._leases.values() if not lease.claims]
+        returning = [one.returned for one in self._all() if not (one.claims or one.unawaited)]
         if pending := [returned for returned in returning if not returned.done()]:
             await asyncio.wait(pending)
 
+    def _all(self) -> Iterator[Lease]:
+        yield from self._leases.values()
+        yield from self._asides
+
+    def _too_crowded(self) -> ResourceError:
+        assert self.crowded is not None
+        return ResourceError(
+            f"this query must keep a transaction open in more databases of {self.crowded.name} "
+            f"than host_connections ({self.crowded.limit}) allows",
+            sqlstate="53300",
+            hint="Raise host_connections, or run it on fewer shards at a time with only().",
+        )
+
     def _add(self, pool: Pool, *, shared: bool, claims: int) -> None:
-        lease = self._borrow(pool) or Lease(pool, self, self._executor_tasks, shared=shared)
+        tables = self._needs[pool].tables if pool in self._needs else ()
+        tasks = self._executor_tasks
+        lease = self._borrow(pool) or Lease(pool, self, tasks, shared=shared, tables=tables)
         self._leases[pool] = lease
         self._claims[pool] = claims
         lease.claims += claims
 
     def _borrow(self, pool: Pool) -> Lease | None:
         """A query inside a plan reads in that plan's transaction if the pool has no other place."""
-        if self.writable or len(pool.holders) < pool.size:
+        if self.writable or self._parent is None:
             return None
-        ancestor = self._parent
+        if len(pool.holders) < pool.size and pool.primary.server is None:
+            return None
+        ancestor: Leases | None = self._parent
         while ancestor is not None:
             lease = ancestor._leases.get(pool)
             if ancestor.holds and lease and lease.granted and lease.shared and lease.claims:
@@ -177,8 +263,13 @@ class Leases:
         return None
 
     async def _reserve(self, ordered: list[Lease]) -> None:
+        by_server: defaultdict[Server, list[Lease]] = defaultdict(list)
         for lease in ordered:
             await self._take_place(lease, in_order=True)
+            if lease.pool.primary.server is not None and lease.slot is None and lease.owner is self:
+                by_server[lease.pool.primary.server].append(lease)
+        for server in sorted(by_server, key=lambda server: server.name):
+            await self.take_slots(server, by_server[server])
 
     async def _take_place(self, lease: Lease, *, in_order: bool) -> None:
         lease.request()
@@ -211,7 +302,7 @@ class Leases:
     def _waits(self) -> Iterator[Lease]:
         if self._gave_way:
             return
-        yield from (one for one in self._leases.values() if one.requested and not one.granted)
+        yield from (one for one in self._all() if one.requested and not one.granted)
         for nested in self._nested:
             yield from nested._waits()
 

@@ -1,16 +1,19 @@
-"""The connections to one database."""
+"""The places in which queries use one database."""
+
+from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
+from time import perf_counter
 from typing import Protocol
 
-from asyncexec.errors import ClosedError
-from asyncexec.postgres.connection import Connection
-from asyncexec.postgres.driver import Backend
-from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.endpoint import Endpoint
+from asyncexec.postgres.latencies import Latencies
 from asyncexec.postgres.oids import TypeNames
+from asyncexec.runtime.stats import PoolStats
 from asyncexec.runtime.tasks import Signal
 
 _CLOSE_SECONDS = 2.0
@@ -25,26 +28,46 @@ class Holder(Protocol):
 
 
 class Pool:
-    """Grants `size` places, first come. A place is the right to one connection, opened lazily."""
+    """Grants `size` places, first come. A place is the right to one connection, opened lazily.
 
-    def __init__(self, dsn: Dsn, *, size: int, connect_timeout: float) -> None:
-        self.dsn = dsn
+    The first endpoint is the primary. `standby` is the pool of the replicas alone, for hedging.
+    """
+
+    def __init__(self, endpoints: Sequence[Endpoint], size: int) -> None:
+        self.endpoints = endpoints
+        self.primary = endpoints[0]
+        self.dsn = self.primary.dsn
         self.size = size
-        self.connect_timeout = connect_timeout
         self.rank = next(_ranks)  # the order in which a query takes several places
         self.types = TypeNames()
-        self.has_schema_shards = self.closed = False
+        self.has_schema_shards = False
+        self.standby: Pool | None = None
+        self.latencies = Latencies()
+        self.cannot_lock: set[int] = set()  # the hashes of some statements that LOCK TABLE
         self.holders: set[Holder] = set()
-        self.waiters: OrderedDict[Holder, None] = OrderedDict()
+        self.waiters: OrderedDict[Holder, float] = OrderedDict()  # since when
+        self.totals = PoolStats(self.dsn.label, size)
         self._released = Signal()
-        self._idle: list[Connection] = []
-        self._open: set[Connection] = set()
+        self._turn = 0
+
+    @property
+    def failing(self) -> bool:
+        """Whether a read would fail at once."""
+        return all(endpoint.breaker.open for endpoint in self.endpoints)
+
+    def candidates(self, *, writes: bool) -> Sequence[Endpoint]:
+        """In the order in which to try them. The replicas take turns to be first."""
+        if writes or len(self.endpoints) == 1:
+            return self.endpoints[:1]
+        replicas = self.endpoints[1:]
+        self._turn = (self._turn + 1) % len(replicas)
+        return [self.primary, *replicas[self._turn :], *replicas[: self._turn]]
 
     def request(self, holder: Holder) -> None:
         if len(self.holders) < self.size:
             self._grant(holder)
             return
-        self.waiters[holder] = None
+        self.waiters[holder] = perf_counter()
         if len(self.waiters) == 1:
             for other in list(self.holders):
                 other.on_contention()
@@ -53,52 +76,35 @@ class Pool:
         """Grant a waiter the one spare place, which exists only to break a deadlock."""
         if len(self.holders) > self.size:
             return False
-        del self.waiters[holder]
         self._grant(holder)
         return True
 
-    def release(self, holder: Holder, connection: Connection | None = None) -> None:
-        """Give up a place or the wait for one. `connection` is fit for the next holder."""
-        self.waiters.pop(holder, None)
+    def release(self, holder: Holder) -> None:
+        """Give up a place or the wait for one."""
+        self._stop_waiting(holder)
         self.holders.discard(holder)
         self._released.notify()
-        if connection is not None and len(self._open) > self.size:
-            connection.backend.close()
-            self._open.discard(connection)
-        if connection is not None and connection.wire.lost is None:
-            connection.trim()
-            self._idle.append(connection)
         while self.waiters and len(self.holders) < self.size:
-            self._grant(self.waiters.popitem(last=False)[0])
+            self._grant(next(iter(self.waiters)))
 
-    def take_idle(self) -> Connection | None:
-        # The most recently used has the most statements prepared.
-        while self._idle:
-            connection = self._idle.pop()
-            if connection.wire.lost is None:
-                return connection
-        return None
+    def note_wait(self, since: float) -> None:
+        seconds, totals = perf_counter() - since, self.totals
+        totals.waits += 1
+        totals.wait_seconds += seconds
+        totals.longest_wait_seconds = max(totals.longest_wait_seconds, seconds)
 
-    async def open(self) -> Connection:
-        if self.closed:  # under a statement that was still being planned
-            raise ClosedError("the executor was closed")
-        connection = Connection(await Backend.open(self.dsn, self.connect_timeout))
-        self._open.add(connection)
-        connection.wire.closed.add_done_callback(lambda _: self._open.discard(connection))
-        return connection
-
-    async def close(self) -> None:
+    async def drain(self) -> None:
         with suppress(TimeoutError):  # a statement that is being planned has no query to stop
             async with asyncio.timeout(_CLOSE_SECONDS):
                 while self.holders:
                     await self._released.wait()
-        self._idle.clear()
-        closing = [connection.wire.closed for connection in self._open]
-        for connection in list(self._open):
-            connection.backend.close()
-        if closing:
-            await asyncio.wait(closing)
+
+    def _stop_waiting(self, holder: Holder) -> None:
+        if self.waiters and (since := self.waiters.pop(holder, None)) is not None:
+            self.note_wait(since)
 
     def _grant(self, holder: Holder) -> None:
+        self._stop_waiting(holder)
         self.holders.add(holder)
+        self.totals.leases += 1
         holder.on_granted()

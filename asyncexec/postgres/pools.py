@@ -1,26 +1,64 @@
 """An executor's pools: one for each database."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.endpoint import Endpoint, Limits
+from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.server import Server
+from asyncexec.runtime.stats import PoolStats
+from asyncexec.runtime.tasks import Tasks
 
 
 class Pools:
-    def __init__(self, *, size: int, connect_timeout: float) -> None:
+    def __init__(self, limits: Limits, tasks: Tasks) -> None:
         self.by_dsn: dict[Dsn, Pool] = {}
-        self._size = size
-        self._connect_timeout = connect_timeout
+        self._limits = limits
+        self._tasks = tasks
+        self._servers: dict[str, Server] = {}
 
     def get(self, dsn: Dsn, replicas: Sequence[Dsn] = ()) -> Pool:
+        """A database's replicas are all that any of its shards has named."""
         if dsn not in self.by_dsn:
-            self.by_dsn[dsn] = Pool(dsn, size=self._size, connect_timeout=self._connect_timeout)
-        return self.by_dsn[dsn]
+            self.by_dsn[dsn] = Pool([self._endpoint(dsn)], self._limits.pool_size)
+        pool = self.by_dsn[dsn]
+        for replica in replicas:
+            if all(endpoint.dsn != replica for endpoint in pool.endpoints):
+                pool.endpoints = [*pool.endpoints, self._endpoint(replica)]
+                pool.standby = pool.standby or Pool(pool.endpoints[1:], pool.size)
+                pool.standby.endpoints, pool.standby.types = pool.endpoints[1:], pool.types
+        return pool
+
+    def stats(self, pool: Pool) -> PoolStats:
+        places = [*pool.holders, *(pool.standby.holders if pool.standby else ())]
+        # A place is of no use until the server has a slot for it too.
+        stalled = sum(isinstance(holder, Lease) and holder.awaits_slot for holder in places)
+        return replace(
+            pool.totals,
+            in_use=len(places) - stalled,
+            waiting=len(pool.waiters) + stalled,
+            idle=sum(len(endpoint.idle) for endpoint in pool.endpoints),
+            connections_opened=sum(endpoint.opened for endpoint in pool.endpoints),
+            failing=[e.dsn.label for e in pool.endpoints if e.breaker.open],
+        )
 
     def refuse_new_connections(self) -> None:
-        for pool in self.by_dsn.values():
-            pool.closed = True
+        for endpoint in self._endpoints():
+            endpoint.stop()
 
     async def close(self) -> None:
-        await asyncio.gather(*(pool.close() for pool in self.by_dsn.values()))
+        pools = [p for pool in self.by_dsn.values() for p in (pool, pool.standby) if p]
+        await asyncio.gather(*(pool.drain() for pool in pools if pool.holders))
+        await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints()))
+
+    def _endpoints(self) -> Iterator[Endpoint]:
+        return (endpoint for pool in self.by_dsn.values() for endpoint in pool.endpoints)
+
+    def _endpoint(self, dsn: Dsn) -> Endpoint:
+        limit = self._limits.host_connections
+        if limit is not None and dsn.server not in self._servers:
+            self._servers[dsn.server] = Server(dsn.server, limit)
+        return Endpoint(dsn, self._servers.get(dsn.server), self._limits, self._tasks)

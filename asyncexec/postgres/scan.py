@@ -11,13 +11,15 @@ from asyncexec.postgres.batcher import Batcher, Destination
 from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder.contract import CorruptData
 from asyncexec.postgres.errand import Description
-from asyncexec.postgres.failures import connect_failure, flight_failure
+from asyncexec.postgres.failures import flight_failure
 from asyncexec.postgres.flight import DescribeStep, Flight, Step
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.retries import Retries, may_pass
 from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.stats import ScanStats
+from asyncexec.runtime.telemetry import Span
 from asyncexec.sql.outline import outline
 from asyncexec.values.types import STRINGS, Column, Columns, Kind
 
@@ -63,6 +65,7 @@ class Scan:
         self._declared_oids = declared if any(declared) else ()
         self._key = (request.sql, self._declared_oids, request.settings, request.known is None)
         self._preparations = 0
+        self._gave_rows = False
         self._asks_collations = request.compared
         self._collations: Step | None = None
         self._flight: Flight | None = None
@@ -77,39 +80,44 @@ class Scan:
             self._transaction.abandon(self._flight)
 
     async def run(self) -> None:
-        request = self._request
+        request, stats = self._request, self._stats
+        retries = Retries(self._leases, self._lease, request.shard, request.sql)
+        span, failure = Span("asyncexec.scan", request.sql, request.shard), None
+        received, round_trips = stats.bytes_received, stats.round_trips
         try:
-            await self._connect()
-            while True:
-                try:
-                    return await self._attempt()
-                except _Again:
-                    continue
-        except CorruptData as error:
-            self._transaction.connection.backend.close()
-            raise ShardUnavailable(
-                f"the server sent corrupt data: {error}",
-                sqlstate="08P01",
-                shard=request.shard,
-                sql=request.sql,
-            ) from None
+            await self._run(retries)
         except Error as error:
             if error.shard is None:
                 error.shard, error.sql = request.shard, request.sql
+            failure = error
             raise
-
-    async def _connect(self) -> None:
-        started = perf_counter()
-        try:
-            await self._leases.wait_for_place(self._lease)
-            self._transaction = await self._lease.transaction()
-        except Error:
-            raise
-        except Exception as cause:
-            request = self._request
-            raise connect_failure(cause, self._lease.pool, request.shard, request.sql) from None
         finally:
-            self._stats.connection_wait_seconds += perf_counter() - started
+            stats.retries += retries.count
+            received, round_trips = stats.bytes_received - received, stats.round_trips - round_trips
+            span.end(
+                failure, bytes_received=received, round_trips=round_trips, retries=retries.count
+            )
+
+    async def _run(self, retries: Retries) -> None:
+        while True:
+            started = perf_counter()
+            try:
+                self._transaction = await retries.connect()
+            finally:
+                self._stats.connection_wait_seconds += perf_counter() - started
+            try:
+                return await self._attempt()
+            except _Again:
+                continue
+            except CorruptData as error:
+                self._transaction.connection.backend.close()
+                message = f"the server sent corrupt data: {error}"
+                raise ShardUnavailable(message, sqlstate="08P01") from None
+            except ShardError as error:
+                if self._gave_rows or self._interruption is not None:
+                    raise
+                await retries.after(error, self._transaction)
+                self._preparations = 0
 
     async def _attempt(self) -> None:
         request = self._request
@@ -138,8 +146,9 @@ class Scan:
             else:
                 await self._fetch(statement, values, batcher, questions, request.fetch_size)
             batcher.flush(at_least_one=True)
-        except ShardError:
-            batcher.flush()  # the rows before the error, which a LIMIT may be content with
+        except ShardError as error:
+            if self._gave_rows or not may_pass(error):
+                batcher.flush()  # the rows before the error, which a LIMIT may be content with
             raise
         finally:
             batcher.stop()
@@ -216,13 +225,16 @@ class Scan:
                 statement.collations_known = True
             return statement.columns if labels is None else orders.with_labels(statement, labels)
 
-        batcher = Batcher(statement, self._spool, columns, self._must_vacate)
+        batcher = Batcher(statement, self._spool, columns, self._must_vacate, self._on_batch)
         return batcher, [step for step in (collations, labels) if step is not None]
+
+    def _on_batch(self) -> None:
+        self._gave_rows = self._transaction.answered = True
 
     def _must_vacate(self) -> bool:
         transaction = self._transaction
         queued = len(transaction.connection.wire.flights) > 1 or transaction.held_back > 0
-        return queued or self._request.drains or bool(self._lease.pool.waiters)
+        return queued or self._request.drains or self._lease.contended
 
     async def _stream(
         self,
@@ -259,7 +271,7 @@ class Scan:
             lease.contention.notify()
 
         def may_send() -> bool:
-            if self._request.drains or lease.pool.waiters:
+            if self._request.drains or lease.contended:
                 return not spool.backlogged
             return spool.reader_waiting if prefetch == 0 else not spool.full
 

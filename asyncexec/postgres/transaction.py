@@ -8,6 +8,7 @@ from time import perf_counter
 from asyncexec.postgres import messages
 from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.flight import Flight, Step
+from asyncexec.postgres.locks import TableLocks
 from asyncexec.runtime.tasks import Signal, Tasks
 
 _BEGIN = {
@@ -47,6 +48,7 @@ class Transaction:
         writable: bool,
         tasks: Tasks,
         on_quiet: Callable[[], None],
+        locks: TableLocks | None = None,
     ) -> None:
         self.connection = connection
         self.shared = shared
@@ -54,6 +56,9 @@ class Transaction:
         self._tasks = tasks
         self._on_quiet = on_quiet
         self.held_back = self.failures = 0
+        self.was_idle = False  # its connection had been used before
+        self.answered = False  # some result depends on its snapshot, or it has written
+        self._locks = locks
         self._begun = False
         self._flights: list[Flight] = []
         self._abandoned: set[Flight] = set()
@@ -95,7 +100,10 @@ class Transaction:
             after = [_RELEASE, _SAVEPOINT]  # so that a later rollback leaves this work alone
         elif last and not self.shared:
             after = [_COMMIT, _RESET] if self._writable else [_ROLLBACK]
-        return self._send([*map(Step, before), *steps, *map(Step, after)])
+        first = list(map(Step, before))
+        if self._locks is not None and (locking := self._locks.next_step()):
+            first += (locking, Step(_RELEASE), Step(_SAVEPOINT))
+        return self._send([*first, *steps, *map(Step, after)])
 
     def abandon(self, flight: Flight) -> None:
         if not flight.finished:
@@ -129,6 +137,10 @@ class Transaction:
     def _flight_done(self, flight: Flight) -> None:
         self._flights.remove(flight)
         self._abandoned.discard(flight)
+        if self._locks is not None:
+            self._locks.note(flight)
+        if not self.answered and flight.error is None and flight.lost is None:
+            self.answered = any(step.sink is not None for step in flight.steps)
         if flight.transaction_status == b"I":
             self._begun = False
         elif flight.error is not None and not flight.doomed and flight.lost is None:

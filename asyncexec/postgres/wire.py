@@ -12,6 +12,8 @@ from asyncexec.postgres.flight import Flight
 from asyncexec.postgres.framing import Framer
 from asyncexec.runtime.tasks import Signal
 
+_TERMINATE = b"X\0\0\0\4"
+
 
 class Wire(asyncio.Protocol):
     """Flights are written at once and answered in order.
@@ -35,6 +37,23 @@ class Wire(asyncio.Protocol):
         self._on_lost = on_lost
         self._framer = Framer(self)
         self._paused_at: float | None = None
+        self._heard_at = 0.0
+
+    @property
+    def peer(self) -> object:
+        return self._transport.get_extra_info("peername")
+
+    @property
+    def silent_seconds(self) -> float:
+        """For how long it has been listening for a reply and has heard nothing."""
+        if not self.flights or self._paused_at is not None:
+            return 0.0
+        return perf_counter() - max(self._heard_at, self.flights[0].started_at)
+
+    def say_goodbye(self) -> None:
+        """Ask the server to close the connection, which it does as its backend ends."""
+        if self.lost is None and not self._transport.is_closing():
+            self._transport.write(_TERMINATE)
 
     def send(self, flight: Flight, preface: bytes = b"") -> None:
         flight.sent_at = flight.started_at = perf_counter()
@@ -59,7 +78,7 @@ class Wire(asyncio.Protocol):
         elif not pause and self._paused_at is not None:
             if self.flights:
                 self.flights[0].paused_seconds += perf_counter() - self._paused_at
-            self._paused_at = None
+            self._paused_at, self._heard_at = None, perf_counter()
             self._transport.resume_reading()
 
     def abort(self, cause: BaseException) -> None:
@@ -75,6 +94,7 @@ class Wire(asyncio.Protocol):
         self.progressed.notify()
 
     def data_received(self, data: bytes) -> None:
+        self._heard_at = perf_counter()
         try:
             self._framer.feed(data)
         except (CorruptData, struct.error, ValueError) as error:

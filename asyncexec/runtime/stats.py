@@ -15,6 +15,8 @@ class ScanStats:
     bytes_received: int = 0
     bytes_sent: int = 0
     round_trips: int = 0
+    retries: int = 0
+    hedges: int = 0  # how often a replica was asked too
     # For a lease, for connecting, and behind other statements on the connection.
     connection_wait_seconds: float = 0.0
     # With a request out and room for its rows.
@@ -69,3 +71,30 @@ class QueryStats:
     @property
     def bytes_sent(self) -> int:
         return sum(scan.bytes_sent for scan in self.scans)
+
+
+@dataclass(slots=True)
+class PoolStats:
+    """One database's connections, with those to its replicas. The totals are since `connect`."""
+
+    database: str  # host:port/name
+    size: int
+    shards: list[str] = field(default_factory=list)
+    in_use: int = 0
+    idle: int = 0
+    waiting: int = 0
+    failing: list[str] = field(default_factory=list)  # the primary or replicas that are
+    leases: int = 0
+    waits: int = 0  # for pool_size or host_connections
+    wait_seconds: float = 0.0
+    longest_wait_seconds: float = 0.0
+    connections_opened: int = 0
+    retries: int = 0
+    failovers: int = 0
+    hedges: int = 0
+
+
+@dataclass(slots=True)
+class ExecutorStats:
+    running_queries: int
+    pools: list[PoolStats]

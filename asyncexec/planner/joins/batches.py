@@ -7,19 +7,28 @@ evaluator then finishes each subquery, for each outer row, over just that row's 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from asyncexec.nodes.aggregate import Aggregate
-from asyncexec.nodes.base import note_estimate
+from asyncexec.nodes.base import estimated_rows, note_estimate
 from asyncexec.nodes.in_batches import InBatches
 from asyncexec.nodes.project import Project
+from asyncexec.nodes.send import MAX_INPUT_ROWS
 from asyncexec.planner.bound import (
     Block,
     Source,
+    TableSource,
     Term,
+    has_note,
     hole_value,
+    is_closed,
     outer_terms,
+    own_sources,
     substitute,
+    tables_in,
 )
+from asyncexec.planner.conditions import equalities
 from asyncexec.planner.context import Context, numbered
+from asyncexec.planner.estimates import measure
 from asyncexec.planner.joins.graph import Graph
+from asyncexec.planner.joins.guards import with_guards
 from asyncexec.planner.joins.qualify import qualified
 from asyncexec.planner.joins.rows import Brought, Rows
 from asyncexec.planner.local_sql import NeedsAServer
@@ -28,8 +37,8 @@ from asyncexec.planner.pieces import (
     Candidate,
     Plan,
     Split,
-    at_most,
     column_of,
+    for_exists,
     new_query,
     subquery_item,
 )
@@ -41,11 +50,13 @@ from asyncexec.planner.rules.split_aggregates import split_aggregates
 from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Matches, OuterValue, Piece, WithMatches
 from asyncexec.sql.deparse import hole
-from asyncexec.sql.tree import Tree, transform, walk
+from asyncexec.sql.tree import Tree, conjuncts, integer, transform, walk
 from asyncexec.values import types
 from asyncexec.values.types import Column
 
 OUTER_ROWS = 4096  # in a batch
+# How many times more a gathered row costs: it is sent on, and scanned for each outer row.
+_GATHERING_COSTS = 20
 REASON = "its subqueries are finished for each outer row"
 
 
@@ -77,16 +88,19 @@ async def in_batches(
     rows = Rows([{"Hole": hole(None, alias)["Hole"] | {"_source": source}}], [], values)
     if lateral := graph.lateral:
         rows = rows.join(Rows(substitute(lateral.items, values), [], {}), lateral.kind, lateral.on)
-    query = rows.with_values(graph.late_values).where(graph.late_conditions).select(wanted)
+    late = {term: with_guards(value) for term, value in graph.late_values.items()}
+    query = (
+        rows.with_values(late).where(list(map(with_guards, graph.late_conditions))).select(wanted)
+    )
 
     query = transform(query, _one_row_for_exists)
-    subqueries = list(_to_split(context, query))
+    subqueries = list(_to_split(context, query, source))
     used = [
         term for term in outer_terms([{"SelectStmt": f} for f in subqueries]) if term[0] is source
     ]
     columns = numbered((*outer.piece.columns, *[Column("", types.INT4)] * 2))
     number, batch = context.sharing.stand_in(Piece(outer.piece.node, columns))
-    asking = _Asking(context, batch, used, plan)
+    asking = _Asking(context, batch, used, plan, estimated_rows(outer.piece.node) or 1)
     finishes = {}
     for position, subquery in enumerate(subqueries):
         finish, piece = await asking.split(subquery)
@@ -106,7 +120,8 @@ async def in_batches(
         context.sharing.enclose(body.node, [number]),
         OUTER_ROWS,
         "Lateral",
-        [name for _, name in used],
+        # What is volatile is run for each row, even for equal ones.
+        [] if has_note(subqueries, "_volatile") else [name for _, name in used],
     )
     return Piece(node, body.columns)
 
@@ -115,35 +130,51 @@ def _one_row_for_exists(kind: str, fields: Tree) -> Tree | None:
     if fields.get("subLinkType") != "EXISTS_SUBLINK":
         return None
     return {
-        kind: fields | {"subselect": {"SelectStmt": at_most(fields["subselect"]["SelectStmt"], 1)}}
+        kind: fields | {"subselect": {"SelectStmt": for_exists(fields["subselect"]["SelectStmt"])}}
     }
 
 
-def _to_split(context: Context, query: Tree) -> Iterator[Tree]:
-    """Its subqueries that the evaluator cannot run; for a set operation, each such branch."""
-    for kind, fields in walk(query, lambda kind, _: kind != "SelectStmt"):
-        if kind == "SelectStmt" and (
-            context.needs_shards(fields) or not context.places.of_query(fields)
-        ):
-            # What has been split once would only be split the same way again.
-            if "_batched" in fields or ("branches" in query and has_untyped_output(fields)):
-                raise NeedsAServer
-            yield from _to_split(context, fields) if "branches" in fields else [fields]
+def _unrunnable(context: Context, query: Tree) -> list[Tree]:
+    """Its correlated subqueries that the evaluator cannot run."""
+    return [
+        fields
+        for kind, fields in walk(query, lambda kind, _: kind != "SelectStmt")
+        if kind == "SelectStmt"
+        and (context.needs_shards(fields) or not context.places.of_query(fields))
+        and not is_closed(fields)
+    ]
+
+
+def _to_split(context: Context, query: Tree, outer: Source) -> Iterator[Tree]:
+    """The innermost of those that depend only on `outer`, and have all their tables below them."""
+    for subquery in _unrunnable(context, query):
+        # What has been split once would only be split the same way again.
+        if "_batched" in subquery or ("branches" in query and has_untyped_output(subquery)):
+            raise NeedsAServer
+        reads_a_table = any(isinstance(source, TableSource) for source in own_sources(subquery))
+        parts = [{"SelectStmt": part} for part in _unrunnable(context, subquery)]
+        if parts and not reads_a_table and all(s is outer for s, _ in outer_terms(parts)):
+            yield from _to_split(context, subquery, outer)
+        else:
+            yield subquery
 
 
 class _Asking:
     """Plans what the shards are asked for the different values that `used` have in a batch."""
 
-    def __init__(self, context: Context, batch: Piece, used: list[Term], plan: Plan) -> None:
+    def __init__(
+        self, context: Context, batch: Piece, used: list[Term], plan: Plan, outer_rows: float
+    ) -> None:
         self.matches: list[Piece] = []
         self._context = context
         self._plan = plan
         self._used = used
+        self._outer_rows = outer_rows
         number, types_by_name = batch.columns[-1], dict(batch.columns)
         names = [name for _, name in used]
         firsts = Aggregate(batch.node, [number.name], {name: ("any_value", name) for name in names})
         node = Project(firsts, {f"c{i}": name for i, name in enumerate([number.name, *names])})
-        note_estimate(node, OUTER_ROWS)
+        note_estimate(node, min(outer_rows, OUTER_ROWS))
         columns = (number, *(Column(name, types_by_name[name]) for name in names))
         self._values = Piece(node, numbered(columns))
 
@@ -160,6 +191,8 @@ class _Asking:
         )
         on_shards = substitute(split.on_shards, values.values)
         on_shards |= {"_batched": True} | ({"_partial": True} if place else {})
+        if place and "_guarded" in query:  # so that the server tests the guard before all else
+            on_shards |= {"limitOffset": integer(0), "limitOption": "LIMIT_OPTION_COUNT"}
         source = Source(context.new_alias("found"), Block(0), on_shards["_block"].names)
         columns = [values.values[numbered_term], *(column_of((source, n)) for n in source.names)]
         asked = new_query(columns, [*values.items, subquery_item(on_shards, source)])
@@ -184,6 +217,19 @@ class _Asking:
 
         for rule in (split_aggregates, compute_rows, gather_rows) if place else (gather_rows,):
             if split := await rule(context, candidate):
+                if not await self._beats_gathering(query, split.on_shards):
+                    raise NeedsAServer
                 on_shards, finish = transform([split.on_shards, split.finish], restore)
                 return Split(on_shards, finish, split.reason)
         raise NeedsAServer
+
+    async def _beats_gathering(self, query: Tree, on_shards: Tree) -> bool:
+        """Without an equality, the same rows may come again for every outer row."""
+        if on_shards["_block"].aggregated or "limitCount" in on_shards:
+            return True
+        pairs = equalities(conjuncts(query.get("whereClause")))
+        whole = sum(r.estimated_rows for source in tables_in(query) for r in source.table.holders)
+        if any(a in self._used for a, _ in pairs) or not 0 < whole < MAX_INPUT_ROWS:
+            return True
+        [size], _ = await measure(self._context, [on_shards])
+        return size.rows * self._outer_rows < _GATHERING_COSTS * whole

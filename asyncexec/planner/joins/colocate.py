@@ -23,6 +23,7 @@ from asyncexec.planner.pieces import column_of, exists, new_query
 from asyncexec.planner.places import Place
 from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import Tree, walk
+from asyncexec.values.types import PgType
 
 _MAX_EQUAL_COLUMNS = 8
 
@@ -31,10 +32,16 @@ def equal_columns(origins: Origins, conditions: list[Tree]) -> dict[Term, list[T
     """For each column that is said to equal another of its kind, all that it then equals."""
     classes: dict[Term, list[Term]] = {}
     for a, b in equalities(conditions):
-        if compare_alike(origins.type_of(a), origins.type_of(b)):
+        first, second = origins.type_of(a), origins.type_of(b)
+        # Two columns may each be comparable with a third, and their collations conflict.
+        if compare_alike(first, second) and _collation(first) == _collation(second):
             merged = list(dict.fromkeys([*classes.get(a, [a]), *classes.get(b, [b])]))
             classes |= dict.fromkeys(merged, merged)
     return classes
+
+
+def _collation(pg_type: PgType | None) -> str | None:
+    return pg_type.collation.name if pg_type and pg_type.collation else None
 
 
 def implied_equalities(units: list[Unit], conditions: list[Tree]) -> list[Tree]:

@@ -34,6 +34,7 @@ from asyncexec.planner.pieces import (
 )
 from asyncexec.planner.rules.append_branches import has_untyped_output
 from asyncexec.planner.rules.split_aggregates import splittable_function
+from asyncexec.sql.names import is_star
 from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import Tree, conjuncts, string_nodes, strings, transform, walk
 from asyncexec.values.types import Kind
@@ -69,7 +70,11 @@ async def as_semi_join(graph: Graph, condition: Tree, plan: Plan) -> bool:
     values = (
         (tested["RowExpr"].get("args", []) if "RowExpr" in tested else [tested]) if tested else []
     )
-    if len(values) != 1 and operator != ["="]:
+    if (len(values) != 1 and operator != ["="]) or (
+        tested and len(values) != len(query["_block"].names)
+    ):
+        return False
+    if "RowExpr" in (tested or {}) and any(map(is_star, values)):
         return False
 
     def tests(columns: list[Tree]) -> list[Tree]:

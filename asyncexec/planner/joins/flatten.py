@@ -2,9 +2,22 @@
 
 from typing import NamedTuple
 
-from asyncexec.planner.bound import Term, has_note, outputs, sources_in, substitute
+from asyncexec.planner.bound import (
+    Block,
+    Source,
+    TableSource,
+    Term,
+    has_note,
+    hole_value,
+    outer_terms,
+    outputs,
+    sources_in,
+    substitute,
+    terms_in,
+)
 from asyncexec.planner.conditions import (
     TRUE,
+    equated,
     join_conditions,
     never_null_in,
     with_common_parts_factored,
@@ -12,8 +25,10 @@ from asyncexec.planner.conditions import (
 from asyncexec.planner.context import Context
 from asyncexec.planner.joins.qualify import qualified
 from asyncexec.planner.joins.units import Unit
+from asyncexec.planner.pieces import column_of, new_query, subquery_item
 from asyncexec.sql.tree import Tree, conjuncts, walk, without
 
+_MAX_SMALL_ROWS = 5000
 _NOT_ROW_BY_ROW = ("limitCount", "limitOffset", "distinctClause", "sortClause")
 
 
@@ -60,7 +75,39 @@ def flatten(context: Context, query: Tree) -> Flat:
     for values in pulled_up:
         units = [unit.substituted(values) for unit in units]
         conditions, top = substitute(conditions, values), substitute(top, values)
-    return Flat(units, _factored(conditions), top)
+    flat = Flat(units, _factored(conditions), top)
+    for position, unit in enumerate(units):
+        if _is_better_lateral(context, unit):
+            flat = _as_lateral(context, flat, position)
+    return flat
+
+
+def _is_better_lateral(context: Context, unit: Unit) -> bool:
+    """A large table that a left join has no key for can still be searched by its indexes."""
+    if unit.kind != "left" or not (context.may_send_rows and context.allows("batch_subqueries")):
+        return False
+    source = hole_value(unit.items[0])
+    if not isinstance(source, TableSource) or not source.sharded:
+        return False
+    large = sum(relation.estimated_rows for relation in source.table.holders) > _MAX_SMALL_ROWS
+    keyless = not any(
+        equated(part) and len({s for s, _ in outer_terms(part)}) > 1 for part in unit.on
+    )
+    searched = (source.real_names.get(name) for s, name in outer_terms(unit.on) if s is source)
+    indexed = any(name and source.table.columns[name].leads_an_index for name in searched)
+    return large and keyless and indexed and bool(outer_terms([unit.items, unit.on]))
+
+
+def _as_lateral(context: Context, flat: Flat, position: int) -> Flat:
+    unit, later = flat.units[position], flat.units[position + 1 :]
+    users = [flat.top, flat.conditions, [[other.items, other.on] for other in later]]
+    terms = [term for term in terms_in(users) if term[0] in unit.sources]
+    query = new_query(list(map(column_of, terms)), unit.items, unit.on)
+    source = Source(context.new_alias("matches"), Block(0), query["_block"].names)
+    values = {term: column_of((source, n)) for term, n in zip(terms, source.names, strict=True)}
+    lateral = Unit([subquery_item(query, source)], kind="left")
+    units = [*flat.units[:position], lateral, *(other.substituted(values) for other in later)]
+    return Flat(units, substitute(flat.conditions, values), substitute(flat.top, values))
 
 
 def is_row_by_row(query: Tree) -> bool:
@@ -68,7 +115,9 @@ def is_row_by_row(query: Tree) -> bool:
     block = query["_block"]
     if block.aggregated or block.windowed or "fromClause" not in query:
         return False
-    return not has_note(query.get("targetList"), "_set") and not has_note(query, "_volatile")
+    return not has_note(
+        [query.get("targetList"), query.get("sortClause")], "_set"
+    ) and not has_note(query, "_volatile")
 
 
 def _factored(conditions: list[Tree]) -> list[Tree]:

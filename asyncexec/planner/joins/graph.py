@@ -150,7 +150,9 @@ class Graph:
         columns = []
         for side, [unit] in zip(sides, owners, strict=True):
             # An outer join would make the column NULL, where the expression need not be.
-            if not identity_of(side) and (unit.kind == "inner" or unit is joining):
+            if not identity_of(side) and (
+                self.may_filter(unit) or (joining and (joining is unit or joining.kind == "full"))
+            ):
                 side = self.compute_in(unit, side)
             columns.append(side)
         return expression("$1 = $2", *columns)

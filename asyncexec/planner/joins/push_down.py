@@ -5,7 +5,6 @@ from asyncexec.planner.bound import (
     has_note,
     outer_terms,
     outputs,
-    resolved,
     signature,
     substitute,
 )
@@ -13,6 +12,7 @@ from asyncexec.planner.conditions import may_fail
 from asyncexec.planner.context import Context
 from asyncexec.planner.joins.qualify import qualified
 from asyncexec.planner.joins.units import Unit
+from asyncexec.planner.places import groupings
 from asyncexec.sql.tree import Tree, conjunction, conjuncts, walk
 
 _BARRIERS = frozenset({"limitCount", "limitOffset", "branches", "valuesLists", "withClause"})
@@ -45,13 +45,18 @@ def pushed_down(context: Context, fields: Tree, conditions: list[Tree]) -> tuple
 
 def can_push(fields: Tree, term: Term) -> bool:
     query, source = fields["subquery"]["SelectStmt"], fields["_source"]
-    block, groups = query["_block"], query.get("groupClause", ())
-    if block.windowed or query.keys() & _BARRIERS or query.get("distinctClause", [{}]) != [{}]:
-        return False
-    if term[0] is not source or any("GroupingSet" in item for item in groups):
+    if term[0] is not source or query.keys() & _BARRIERS:
         return False
     value = outputs(query)[source.names.index(term[1])]
-    if block.aggregated and signature(value) not in {signature(resolved(i, query)) for i in groups}:
+    # It must keep or drop each group, partition or set of duplicates as a whole.
+    if not all(signature(value) in map(signature, shared) for shared in groupings(query)):
+        return False
+    if any("GroupingSet" in item for item in query.get("groupClause", ())):
         return False
     unmovable = any(kind in ("SubLink", "CollateClause") for kind, _ in walk(value))
-    return not ("A_Const" in value or unmovable or has_note(outputs(query), "_volatile", "_set"))
+    return not (
+        "A_Const" in value
+        or unmovable
+        or has_note(value, "_aggregate_of", "_window")
+        or has_note(outputs(query), "_volatile", "_set")
+    )

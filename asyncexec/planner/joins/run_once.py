@@ -5,12 +5,10 @@ from asyncexec.planner.bound import has_note, is_closed, signature
 from asyncexec.planner.context import Context
 from asyncexec.planner.estimates import measure
 from asyncexec.planner.local_sql import NeedsAServer
-from asyncexec.planner.pieces import Plan, at_most, piece_query
+from asyncexec.planner.pieces import Plan, at_most, for_exists, piece_query
 from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Piece
 from asyncexec.sql.tree import Tree
-
-_ROWS_THAT_MATTER = {"EXISTS_SUBLINK": 1, "EXPR_SUBLINK": 2}
 
 
 def runs_by_itself(context: Context, link: Tree) -> bool:
@@ -19,16 +17,15 @@ def runs_by_itself(context: Context, link: Tree) -> bool:
     return is_closed(query) and not context.places.is_anywhere(query)
 
 
-async def shared_piece(context: Context, query: Tree, plan: Plan, rows: int | None = None) -> Piece:
+async def shared_piece(context: Context, query: Tree, plan: Plan, *, tiny: bool = False) -> Piece:
     """Equal subqueries share one, unless they are volatile."""
-    query = query if rows is None else at_most(query, rows)
     known = context.sharing.subqueries
     key = object() if has_note(query, "_volatile") else signature(query)
     if key not in known:
         piece = await plan(query)
         if not all(can_be_sent(column.type) for column in piece.columns):
             raise NeedsAServer
-        note_estimate(piece.node, 1 if rows else (await measure(context, [query]))[0][0].rows)
+        note_estimate(piece.node, 1 if tiny else (await measure(context, [query]))[0][0].rows)
         known[key] = context.sharing.share(piece)
     return known[key]
 
@@ -36,6 +33,12 @@ async def shared_piece(context: Context, query: Tree, plan: Plan, rows: int | No
 async def as_sent_rows(context: Context, link: Tree, plan: Plan) -> Tree:
     """The fields of a SubLink that reads the subquery's rows wherever it is."""
     query = link["subselect"]["SelectStmt"]
-    piece = await shared_piece(context, query, plan, _ROWS_THAT_MATTER.get(link["subLinkType"]))
+    form = link["subLinkType"]
+    if form in ("EXISTS_SUBLINK", "EXPR_SUBLINK"):
+        # A second row is enough to raise PostgreSQL's error.
+        query = for_exists(query) if form == "EXISTS_SUBLINK" else at_most(query, 2)
+    piece = await shared_piece(
+        context, query, plan, tiny=query is not link["subselect"]["SelectStmt"]
+    )
     sent = piece_query(piece, [column.name for column in piece.columns], "sent", sent=True)
     return link | {"subselect": {"SelectStmt": sent}}

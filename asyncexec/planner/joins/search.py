@@ -22,6 +22,7 @@ _INDEX_PROBE = 1.5
 _SCATTERED_READING = 4  # how many times more a row costs by an index than in a scan
 _SCANNING = 0.8  # the part of a unit's work that no filter can save without an index
 _UNIT_OF_WORK = 5.0  # one of PostgreSQL's units of cost
+_KEYLESS = 1e6
 _NEVER = 1e15
 _KEPT_OF_EACH_SIZE = 40  # which is every set of up to seven units
 
@@ -152,7 +153,7 @@ class Search:
         cost += rows * self._send_row(sent.members) * self._copies(sent.members, step.unit)
         if not step.sent and self._sizes.kind(sent.members) in ("inner", "semi"):
             cost -= self._work(step.unit) - self._work_for_keys(sent.members, step.unit, rows)
-        cost += _JOIN_ROW * sizes.rows(members)
+        cost += _JOIN_ROW * sizes.rows(members) + self._risk(step.members, sent.members)
         return OnShards(members, cost, step.unit, (*step.sent, sent))
 
     def _joining(self, first: Step, second: Step) -> Iterator[Here]:
@@ -160,6 +161,7 @@ class Search:
         rows = [sizes.rows(side) for side in (first.members, second.members, members)]
         pairs = sum(rows) if self._keys(first.members, second.members) else rows[0] * rows[1]
         plain = self._delivered(first) + self._delivered(second) + _JOIN_ROW * pairs
+        plain += self._risk(first.members, second.members)
         plain += 0 if self._context.allows("hash_join") else _NEVER
         spare = None
         for keys, other in ((first, second), (second, first)):
@@ -175,6 +177,12 @@ class Search:
                     ):
                         spare = other
         yield Here(members, plain, first, second, spare)
+
+    def _risk(self, first: int, second: int) -> float:
+        """Without a key, a wrong estimate costs the square, and no second course can help."""
+        if self._keys(first, second):
+            return 0
+        return _KEYLESS if self._sizes.between(first, second) else _KEYLESS * 10
 
     def _filter_keys(self, members: int, position: int) -> list[tuple[Term, Term]]:
         """The keys of a set by which a unit can be filtered on its shards."""

@@ -28,22 +28,26 @@ class Subqueries:
     async def add_all(self, conditions: list[Tree]) -> None:
         """Gives the graph its conditions, and leaves it no such subquery outside its late parts."""
         graph = self._graph
+        plain = [part for part in conditions if not graph.spanning_subqueries(part)]
+        for condition in plain:  # first, since they show which tables are joined by their keys
+            graph.add(condition)
         for unit in [*graph.units, *filter(None, [graph.lateral])]:
             unit.on = await self._uncorrelated_as_rows(unit.on)
+            for link in graph.spanning_subqueries(unit.on) if unit.kind == "left" else ():
+                node = {"SubLink": link}
+                if unit not in graph.owners(node) and not graph.is_late(node):
+                    unit.on = _with(unit.on, link, await self._value(link, per_row=True))
             if unit is not graph.lateral:
                 graph.settle_own_conditions(unit)
             if graph.spanning_subqueries(unit.on):
                 raise NeedsAServer
-        # Plain conditions first: they show which tables are joined by their keys.
-        for condition in sorted(conditions, key=lambda part: bool(graph.spanning_subqueries(part))):
+        for condition in conditions:
             if graph.spanning_subqueries(condition):
                 condition = await self._inner_values_as_rows(condition)
                 if graph.try_as_filter(condition):
                     continue
-                if self._joins and await as_semi_join(graph, condition, self._plan):
-                    continue
-                condition = await self._replaced(condition, per_row=True)
-            graph.add(condition)
+                if not (self._joins and await as_semi_join(graph, condition, self._plan)):
+                    graph.add(await self._replaced(condition, per_row=True))
         per_row = not graph.top["_block"].aggregated
         top = await self._replaced(await self._inner_values_as_rows(graph.top), per_row=per_row)
         graph.top = transform(top, self._as_late_value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from asyncexec.nodes.base import note_estimate
 from asyncexec.planner.bound import Term, outer_terms
 from asyncexec.planner.context import Context
 from asyncexec.planner.joins.batches import in_batches, late_terms
@@ -43,20 +44,30 @@ async def plan_joins(
         reduces = graph.top["_block"].aggregated or "limitCount" in graph.top
         return await _join(graph, wanted, finish, plan, reduces=reduces)
     terms = late_terms(graph, wanted)
-    outer = await _join(graph, terms, lambda rows: plan(rows.select(terms)), plan, reduces=False)
+    outer = await _join(
+        graph, terms, lambda rows: plan(rows.select(terms)), plan, reduces=False, measured=True
+    )
     piece = await in_batches(graph, Brought(outer, terms), wanted, plan, evaluate)
     return await finish(Rows.of(context, Brought(piece, wanted)))
 
 
-async def _join(graph: Graph, wanted: list[Term], use: Use, plan: Plan, *, reduces: bool) -> Piece:
+async def _join(
+    graph: Graph, wanted: list[Term], use: Use, plan: Plan, *, reduces: bool, measured: bool = False
+) -> Piece:
+    """If it is `measured`, its rows are estimated even where there is nothing to choose."""
     if not graph.units:
         return await use(Rows([], graph.conditions, {}))
     context, sizes = graph.context, Sizes(graph, wanted)
     search = Search(context, sizes, reduces=reduces)
     builder = Builder(context, sizes, search, plan)
-    if len(graph.units) == 1:
-        return await builder.build(
+    if measured or len(graph.units) > 1:
+        await sizes.estimate()
+    if len(graph.units) > 1:
+        piece = await builder.build(search.best(), use)
+    else:
+        piece = await builder.build(
             OnShards(1, 0, 0), lambda rows: use(rows.where(graph.conditions))
         )
-    await sizes.estimate()
-    return await builder.build(search.best(), use)
+    if measured:
+        note_estimate(piece.node, sizes.rows(sizes.all))
+    return piece

@@ -1,0 +1,251 @@
+"""The connections to one database on one server: a primary, or a replica."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from asyncexec.errors import ClosedError
+from asyncexec.postgres.breaker import TOO_MANY_CONNECTIONS, Breaker, Failing, is_transient
+from asyncexec.postgres.connection import Connection
+from asyncexec.postgres.driver import Backend
+from asyncexec.postgres.dsn import Dsn
+from asyncexec.postgres.flight import Flight
+from asyncexec.postgres.server import Server
+from asyncexec.postgres.silence import is_silent
+from asyncexec.runtime.tasks import Tasks
+
+_TICK_SECONDS = 0.5
+# After this long, a statement's server is checked on; and an idle connection must answer a ping.
+_QUIET_SECONDS = 1.0
+_PROBE_INTERVAL_SECONDS = 0.05
+# How long a query waits for a probe, so that the first one after a recovery succeeds.
+_PROBE_PATIENCE_SECONDS = 0.25
+_GOODBYE_SECONDS = 1.0
+# A connection that was given up sooner than this says nothing about its server.
+_SLOW_CONNECT_SECONDS = 0.1
+
+_log = logging.getLogger("asyncexec.connections")
+
+
+@dataclass(frozen=True)
+class Limits:
+    pool_size: int
+    connect_timeout: float
+    idle_timeout: float
+    host_connections: int | None
+
+
+class _Probe:
+    slot: Server | None = None
+
+    def on_contention(self) -> None:
+        """It gives its slot back by itself, within connect_timeout."""
+
+
+class Endpoint:
+    """Has no standing task: a timer, while it has connections, looks for idle and silent ones."""
+
+    def __init__(self, dsn: Dsn, server: Server | None, limits: Limits, tasks: Tasks) -> None:
+        self.dsn = dsn
+        self.server = server
+        self.breaker = Breaker(dsn.label)
+        self.connections: set[Connection] = set()
+        self.idle: dict[Connection, float] = {}  # since when
+        self.opened = 0
+        self._limits = limits
+        self._tasks = tasks
+        self._closed = False
+        self._connect_seconds = 0.0
+        self._connecting: set[asyncio.Task[Any]] = set()
+        self._probe: asyncio.Task[None] | None = None
+        self._probed_at = self._checked_at = 0.0
+        self._checkup: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take_idle(self) -> Connection | None:
+        while self.idle:
+            # The most recently used has the most statements prepared.
+            connection, since = self.idle.popitem()
+            if self.server is not None:
+                self.server.idle.pop(connection, None)
+            if connection.wire.lost is None:
+                if perf_counter() - since > _QUIET_SECONDS:
+                    connection.send(Flight([], lambda _: None))  # which costs no round trip
+                return connection
+        return None
+
+    def keep(self, connection: Connection) -> None:
+        if connection.wire.lost is not None:
+            return
+        if len(self.connections) > self._limits.pool_size:
+            self.connections.discard(connection)
+            self._dismiss(connection)
+            return
+        connection.trim()
+        self.breaker.forgive()
+        self.idle[connection] = perf_counter()
+        if self.server is not None:
+            self.server.keep_idle(connection, self._dismiss)
+
+    def doubt_idle(self) -> None:
+        """One that was idle has proved dead, and whatever ended it may have ended the others."""
+        for connection in list(self.idle):
+            self._forget_idle(connection)
+            connection.backend.close()
+
+    async def check(self, *, wait: bool) -> None:
+        """Raises Failing unless it is worth connecting to."""
+        if not self.breaker.open:
+            return
+        now = perf_counter()
+        if self._probe is None and now - self._probed_at > _PROBE_INTERVAL_SECONDS:
+            self._probed_at, self._probe = now, self._tasks.spawn(self._run_probe(), "probe")
+        patience = max(_PROBE_PATIENCE_SECONDS, 3 * self._connect_seconds) + self._probed_at - now
+        if wait and self._probe is not None and patience > 0:
+            await asyncio.wait([self._probe], timeout=patience)
+        if self.breaker.open:
+            raise Failing(f"{self.breaker.reason} (it keeps failing, so it was not waited for)")
+
+    async def open(self) -> Connection:
+        """For a task that holds a slot of the server, and that `stop` may cancel."""
+        if self._closed:  # under a statement that was still being planned
+            raise ClosedError("the executor was closed")
+        task = asyncio.current_task()
+        assert task is not None
+        self._connecting.add(task)
+        try:
+            if self.server is not None:
+                await self.server.make_room()
+            connection = await self._connect()
+        finally:
+            self._connecting.discard(task)
+        self.opened += 1
+        self.connections.add(connection)
+        connection.wire.closed.add_done_callback(lambda _: self._on_closed(connection))
+        self._tick_later()
+        return connection
+
+    def stop(self) -> None:
+        """Open no more connections, and wait for none."""
+        self._closed = True
+        self._tasks.cancel([*self._connecting, *filter(None, [self._probe, self._checkup])])
+
+    async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        closing = [connection.wire.closed for connection in self.connections]
+        for connection in list(self.connections):
+            connection.backend.close()
+        if closing:
+            await asyncio.wait(closing)
+
+    def describe(self, cause: BaseException) -> str:
+        if isinstance(cause, TimeoutError):
+            return f"no answer within connect_timeout ({self._limits.connect_timeout:g} s)"
+        return self.dsn.redact(str(cause)) or type(cause).__name__
+
+    async def _connect(self) -> Connection:
+        started = perf_counter()
+        try:
+            backend = await Backend.open(self.dsn, self._limits.connect_timeout)
+        except BaseException as cause:
+            if self.server is not None:
+                self.server.on_closed()
+            self._note_failure(cause, started)
+            raise
+        self._connect_seconds = perf_counter() - started
+        self.breaker.succeeded()
+        _log.debug("connected to %s in %.1f ms", self.dsn.label, self._connect_seconds * 1000)
+        return Connection(backend)
+
+    def _note_failure(self, cause: BaseException, started: float) -> None:
+        if isinstance(cause, asyncio.CancelledError):
+            if perf_counter() - started > max(_SLOW_CONNECT_SECONDS, 4 * self._connect_seconds):
+                self.breaker.failed("it did not answer in time", started)
+        elif is_transient(cause) and getattr(cause, "sqlstate", None) != TOO_MANY_CONNECTIONS:
+            waited_in_full = perf_counter() - started >= self._limits.connect_timeout
+            surely = waited_in_full or isinstance(cause, TimeoutError)
+            self.breaker.failed(self.describe(cause), started, surely=surely)
+        else:
+            self.breaker.succeeded()  # it answers, and each caller should hear what it says
+
+    async def _run_probe(self) -> None:
+        holder, server = _Probe(), self.server
+        ticket = server and server.request(holder, [holder])
+        try:
+            if ticket:
+                await asyncio.wait([ticket.granted])
+            with suppress(Exception):  # the breaker has been told
+                self.keep(await self.open())
+        finally:
+            self._probe = None
+            if server and ticket:
+                server.withdraw(ticket)
+                server.release(holder)
+
+    def _dismiss(self, connection: Connection) -> None:
+        """Politely, so that it has closed only once the server has one backend fewer."""
+        self._forget_idle(connection)
+        connection.wire.say_goodbye()
+        limit = _GOODBYE_SECONDS + connection.wire.round_trip_seconds
+        timer = asyncio.get_running_loop().call_later(limit, connection.backend.close)
+        connection.wire.closed.add_done_callback(lambda _: timer.cancel())
+
+    def _forget_idle(self, connection: Connection) -> None:
+        self.idle.pop(connection, None)
+        if self.server is not None:
+            self.server.idle.pop(connection, None)
+
+    def _on_closed(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        self._forget_idle(connection)
+        if self.server is not None:
+            self.server.on_closed()
+
+    def _tick_later(self) -> None:
+        if self._timer is None and self.connections and not self._closed:
+            limits = self._limits
+            interval = min(_TICK_SECONDS, limits.idle_timeout / 2, limits.connect_timeout / 2)
+            self._timer = asyncio.get_running_loop().call_later(max(interval, 0.01), self._tick)
+
+    def _tick(self) -> None:
+        self._timer, now = None, perf_counter()
+        for connection, since in list(self.idle.items()):
+            if now - since > self._limits.idle_timeout:
+                self._dismiss(connection)
+        quiet = min(_QUIET_SECONDS, self._limits.connect_timeout)
+        suspects = [c for c in self.connections if c.wire.silent_seconds > quiet]
+        if suspects and self._checkup is None and not self._closed:
+            # A long statement is checked on ever more seldom.
+            longest = min(connection.wire.silent_seconds for connection in suspects)
+            if now - self._checked_at > min(longest / 2, self._limits.connect_timeout):
+                self._checkup = self._tasks.spawn(self._check_on(suspects), "checkup")
+        self._tick_later()
+
+    async def _check_on(self, suspects: list[Connection]) -> None:
+        started = perf_counter()
+        try:
+            silent = await is_silent(suspects[0].wire.peer, self._limits.connect_timeout)
+        finally:
+            self._checkup, self._checked_at = None, perf_counter()
+        waited = perf_counter() - started
+        # Meanwhile the loop has read whatever had arrived.
+        suspects = [
+            c
+            for c in self.connections
+            if c.wire.silent_seconds > waited + 0.01 and (silent or c in suspects)
+        ]
+        reason = f"the link is silent: {self.describe(TimeoutError())}"
+        if silent and suspects:
+            self.breaker.failed(reason, started, surely=True)
+            self.doubt_idle()
+        for connection in suspects:
+            if silent:
+                connection.backend.close(reason)
+            elif any(not flight.steps for flight in connection.wire.flights):
+                connection.backend.close("it went silent while it was idle")

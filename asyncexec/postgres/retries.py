@@ -1,0 +1,89 @@
+"""Gets a statement its transaction, and says when a failed one may be sent again."""
+
+import asyncio
+import logging
+import random
+
+from asyncexec.errors import Error, ShardError, ShardUnavailable
+from asyncexec.postgres.breaker import Failing, is_transient
+from asyncexec.postgres.failures import connect_failure
+from asyncexec.postgres.lease import Lease
+from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.transaction import Transaction
+
+BACKOFF_SECONDS = (0.05, 0.15, 0.45)
+# A deadlock, and a conflict with a replica's recovery. The server has undone the statement.
+_PASSING_CONFLICTS = ("40P01", "40001")
+
+_log = logging.getLogger("asyncexec.connections")
+
+
+class SnapshotLost(ShardUnavailable):
+    """The statement gave no row, but others have read in its transaction, so it cannot go again.
+
+    The whole query can, if its caller has seen no row either.
+    """
+
+
+def may_pass(error: ShardError) -> bool:
+    return isinstance(error, ShardUnavailable) or error.sqlstate in _PASSING_CONFLICTS
+
+
+class Retries:
+    """For one statement that has given no row."""
+
+    __slots__ = ("_lease", "_leases", "_shard", "_sql", "_waits", "count")
+
+    def __init__(self, leases: Leases, lease: Lease, shard: str, sql: str | None) -> None:
+        self.count = self._waits = 0
+        self._leases = leases
+        self._lease = lease
+        self._shard = shard
+        self._sql = sql
+
+    async def connect(self) -> Transaction:
+        lease = self._lease
+        while True:
+            try:
+                await self._leases.wait_for_place(lease)
+                return await lease.transaction()
+            except Error:
+                raise
+            except Exception as cause:
+                failure = connect_failure(cause, lease.pool, self._shard, self._sql)
+                hopeless = isinstance(cause, Failing) or lease.pool.failing
+                if hopeless or not is_transient(cause) or not await self._back_off(failure):
+                    raise failure from None
+                lease.forget_failure(cause)
+
+    async def after(self, error: ShardError, transaction: Transaction) -> None:
+        """Returns when the statement is to be sent again; else raises."""
+        lease, leases = self._lease, self._leases
+        if not isinstance(error, ShardUnavailable):
+            if may_pass(error) and not leases.writable and await self._back_off(error):
+                return
+            raise error
+        # A lone statement that may write is sent with its COMMIT, so its outcome is not known.
+        if leases.writable and (transaction.answered or not leases.holds):
+            raise error
+        if transaction.answered:
+            raise SnapshotLost(
+                error.message, sqlstate=error.sqlstate, shard=self._shard, sql=self._sql
+            )
+        if lease.replace(transaction):
+            self._note(error)  # it had died while idle, which says little about the server
+        elif not await self._back_off(error):
+            raise error
+
+    async def _back_off(self, error: Error) -> bool:
+        if self._waits == len(BACKOFF_SECONDS):
+            return False
+        self._note(error)
+        self._waits += 1
+        await asyncio.sleep(BACKOFF_SECONDS[self._waits - 1] * random.uniform(1, 1.25))
+        return True
+
+    def _note(self, error: Error) -> None:
+        self.count += 1
+        self._lease.pool.totals.retries += 1
+        _log.info("shard %r is asked again: %s", self._shard, error.message)

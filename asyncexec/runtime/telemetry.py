@@ -1,0 +1,54 @@
+"""OpenTelemetry spans, if the application has that package."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from asyncexec.errors import Error
+
+try:
+    from opentelemetry import trace
+except ImportError:
+    _tracer: Any = None
+else:
+    _tracer = trace.get_tracer("asyncexec")
+
+_MAX_SQL_CHARS = 4096
+
+
+class Span:
+    """It is the parent of those that start `inside` it, and of those in tasks started there."""
+
+    __slots__ = ("_span",)
+
+    def __init__(self, name: str, sql: str | None, shard: str | None = None) -> None:
+        self._span: Any = None
+        if _tracer is not None:
+            kind = trace.SpanKind.INTERNAL if shard is None else trace.SpanKind.CLIENT
+            self._span = _tracer.start_span(name, kind=kind)
+            if self._span.is_recording():
+                text = sql and sql[:_MAX_SQL_CHARS]
+                self._set({"db.system.name": "postgresql", "db.query.text": text})
+                self._set({"asyncexec.shard": shard})
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        if self._span is None:
+            yield
+            return
+        with trace.use_span(self._span, record_exception=False, set_status_on_exception=False):
+            yield
+
+    def end(self, error: BaseException | None, **figures: float) -> None:
+        span = self._span
+        if span is not None and span.is_recording():
+            self._set({f"asyncexec.{name}": figure for name, figure in figures.items()})
+            if isinstance(error, Exception):
+                sqlstate = error.sqlstate if isinstance(error, Error) else None
+                self._set({"error.type": type(error).__name__, "db.response.status_code": sqlstate})
+                span.set_status(trace.StatusCode.ERROR, getattr(error, "message", None))
+            span.end()
+        self._span = None
+
+    def _set(self, attributes: Mapping[str, object]) -> None:
+        self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
