@@ -5,12 +5,14 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
 apt_install() {
   command -v apt-get >/dev/null || return 1
-  local as_root=()
-  [ "$(id -u)" = 0 ] || as_root=(sudo)
-  "${as_root[@]}" apt-get update -qq &&
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
+  as_root apt-get update -qq &&
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
 }
 
 conda_install() {
@@ -27,6 +29,18 @@ has_compiler() {
 has_postgres() {
   [ ! -d .postgres/bin ] || export ASYNCEXEC_POSTGRES_BIN=${ASYNCEXEC_POSTGRES_BIN:-$PWD/.postgres/bin}
   .venv/bin/python -c 'from asyncexec.testing import Cluster; Cluster()' 2>/dev/null
+}
+
+has_pgbouncer() {
+  PATH=$PATH:/usr/sbin:/usr/local/sbin command -v pgbouncer >/dev/null
+}
+
+# The tests start their own, so the service that the package brings is not wanted.
+install_pgbouncer() {
+  apt_install pgbouncer || return 1
+  as_root service pgbouncer stop >/dev/null 2>&1 || true
+  as_root update-rc.d pgbouncer disable >/dev/null 2>&1 || true
+  as_root systemctl disable --now pgbouncer >/dev/null 2>&1 || true
 }
 
 command -v "$python" >/dev/null || apt_install python3
@@ -53,4 +67,11 @@ if ! has_postgres; then
     echo "Install PostgreSQL 14 or later, or set ASYNCEXEC_POSTGRES_BIN to its bin directory." >&2
     exit 1
   }
+fi
+
+if [[ ,${1:-}, == *,test,* ]]; then
+  has_pgbouncer || install_pgbouncer ||
+    echo "PgBouncer could not be installed, so its tests will fail until it is on PATH." >&2
+  command -v openssl >/dev/null || apt_install openssl ||
+    echo "openssl could not be installed, so the tests of TLS will fail." >&2
 fi

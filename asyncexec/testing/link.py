@@ -1,17 +1,19 @@
-"""A TCP relay that stands for the network between an application and its server."""
+"""A relay that stands for the network between an application and its server."""
 
 from __future__ import annotations
 
 import asyncio
 import math
 from collections import deque
+from contextlib import suppress
 from time import perf_counter
 from typing import Self, cast
-from urllib.parse import urlsplit
 
 from asyncexec.errors import ConfigurationError
+from asyncexec.postgres.conninfo import write_uri
+from asyncexec.postgres.dsn import Dsn
+from asyncexec.testing.workspace import LOOPBACK
 
-_HOST = "127.0.0.1"
 # What one direction of one connection holds before it stops reading, as a real network would.
 _WINDOW_BYTES = 4 << 20
 
@@ -23,12 +25,11 @@ class Link:
             executor = await asyncexec.connect([link.dsn])
 
     Delays are never shorter than asked, and up to a timer tick (about 1 ms) longer each way.
+    `link.dsn` is a URI whatever form `dsn` has. Of several hosts, it leads to the first that is up.
     """
 
     def __init__(self, dsn: str, *, round_trip: float = 0.0) -> None:
-        self._target = urlsplit(dsn)
-        if not self._target.hostname:
-            raise ConfigurationError("a Link needs a DSN with one TCP host")
+        self._target = Dsn.parse(dsn, "a Link")
         if not 0 <= round_trip < math.inf:
             raise ConfigurationError(f"round_trip must be a number of seconds, not {round_trip!r}")
         self.round_trip = round_trip
@@ -44,10 +45,8 @@ class Link:
 
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
-        self._listener = await loop.create_server(self._accept, _HOST, 0)
-        user, at, _ = self._target.netloc.rpartition("@")
-        port = self._listener.sockets[0].getsockname()[1]
-        self.dsn = self._target._replace(netloc=f"{user}{at}{_HOST}:{port}").geturl()
+        self._listener = await loop.create_server(self._accept, LOOPBACK, 0)
+        self.dsn = _redirect(self._target, self._listener.sockets[0].getsockname()[1])
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -86,11 +85,29 @@ class Link:
         return client
 
     async def _dial(self, server: _End) -> None:
-        host, port = self._target.hostname or _HOST, self._target.port or 5432
-        try:
-            await asyncio.get_running_loop().create_connection(lambda: server, host, port)
-        except OSError:
-            server.connection_lost(None)
+        loop = asyncio.get_running_loop()
+        for host in self._target.hosts:
+            with suppress(OSError):
+                if isinstance(address := host.address(), str):
+                    await loop.create_unix_connection(lambda: server, address)
+                else:
+                    await loop.create_connection(lambda: server, *address)
+                return
+        server.connection_lost(None)
+
+
+def _redirect(dsn: Dsn, port: int) -> str:
+    host = dsn.hosts[0]
+    given = {"host": LOOPBACK, "port": str(port), "user": dsn.user, "dbname": dsn.database}
+    given.update(dsn.options)
+    # The password file knows the server's address, not the link's.
+    if isinstance(password := dsn.password or dsn.stored_password(host), str):
+        given["password"] = password
+    if all(one.is_socket for one in dsn.hosts):
+        given.update(sslmode="disable", sslnegotiation="postgres")
+    elif dsn.option("sslmode") == "verify-full" and (host.name or host.ip) != LOOPBACK:
+        given.update(host=host.name or host.ip, hostaddr=LOOPBACK)
+    return write_uri(given)
 
 
 class _End(asyncio.Protocol):

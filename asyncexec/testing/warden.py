@@ -20,7 +20,7 @@ def stop_server(pid_file: Path, ending: signal.Signals) -> None:
     with contextlib.suppress(OSError, ValueError):
         pid = abs(int(pid_file.read_text().partition("\n")[0]))
         os.kill(pid, ending)
-        while pid_file.exists() and time.monotonic() < deadline:
+        while ending != signal.SIGKILL and pid_file.exists() and time.monotonic() < deadline:
             os.kill(pid, 0)
             time.sleep(0.01)
 
