@@ -7,18 +7,20 @@ from itertools import count
 
 from asyncexec.postgres import messages
 from asyncexec.postgres.driver import Backend
-from asyncexec.postgres.flight import Flight
+from asyncexec.postgres.flight import Flight, Step
 from asyncexec.values.types import Columns, PgType
 
 MAX_KEPT_STATEMENTS = 256
 MAX_KEPT_SQL_CHARS = 4 << 20
+_LARGEST_PID = 1 << 22  # on Linux, and more than on other systems
+_ASK_PID = messages.command("SELECT pg_catalog.pg_backend_pid()")
 
 
 @dataclass
 class Statement:
     """A prepared statement. The server refuses to run it once its columns would differ."""
 
-    name: bytes
+    name: bytes  # empty if the server does not keep it
     sql: str
     parameter_oids: tuple[int, ...]
     parameter_types: tuple[PgType, ...]
@@ -31,6 +33,11 @@ class Statement:
 
 
 class Connection:
+    """A pooler announces a made-up process id, so the first flight asks for the real one.
+
+    Nobody waits for the answer. Until it comes, the connection is used as if it had a pooler.
+    """
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.wire = backend.wire
@@ -38,15 +45,38 @@ class Connection:
         self._kept_chars = 0
         self._closings: list[bytes] = []
         self._portal_numbers = count()
+        self.is_direct = False  # known to have no pooler
+        self.is_pooled = not 0 < backend.announced_pid <= _LARGEST_PID  # believed to have one
+        self.wire.send(Flight([Step(_ASK_PID)], self._learn_pid))
+
+    def fail_like(self, flight: Flight) -> None:
+        """Drop the connection, and give the error of a flight that nobody awaits to the rest."""
+        for later in self.wire.flights:
+            later.error = later.error or flight.error
+        self.backend.close(flight.error.fields.get("M", "") if flight.error else "")
+
+    def _learn_pid(self, flight: Flight) -> None:
+        if flight.error is not None and flight.lost is not None:
+            self.fail_like(flight)
+        elif rows := flight.steps[0].rows:
+            self.is_direct = rows == [[str(self.backend.announced_pid)]]
+            self.is_pooled = not self.is_direct
+            if self.is_pooled:  # logging in timed only the way to the pooler
+                self.wire.round_trip_seconds = flight.finished_at - flight.sent_at
 
     def send(self, flight: Flight) -> None:
         self.wire.send(flight, preface=b"".join(self._closings))
         self._closings.clear()
 
-    def recall(self, key: Hashable) -> Statement | None:
+    def recall(self, key: Hashable, *, may_run_twice: bool = False) -> Statement | None:
+        """One that the server does not keep has already run when we see that it has changed."""
         statement = self._statements.get(key)
-        if statement is not None:
-            self._statements.move_to_end(key)
+        if statement is None:
+            return None
+        if not statement.name:
+            if self.is_direct or (statement.returns_rows and not may_run_twice):
+                return None
+        self._statements.move_to_end(key)
         return statement
 
     def keep(self, key: Hashable, statement: Statement) -> None:
@@ -63,7 +93,8 @@ class Connection:
         while len(self._statements) > MAX_KEPT_STATEMENTS or self._kept_chars > MAX_KEPT_SQL_CHARS:
             key, statement = next(iter(self._statements.items()))
             self.forget(key)
-            self.close_later(messages.close_statement(statement.name))
+            if statement.name:
+                self.close_later(messages.close_statement(statement.name))
 
     def new_portal(self) -> bytes:
         return b"asyncexec_%d" % next(self._portal_numbers)

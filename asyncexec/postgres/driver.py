@@ -105,7 +105,7 @@ class Backend:
             if not step.rows:
                 raise ConnectionError(f"the server did not show {setting}")
             value = step.rows[0][0]
-        return value == "on"
+        return bool(value == "on")
 
     async def cancel(self) -> None:
         """Ask the server to interrupt whatever is running, and wait until it has passed that on."""
