@@ -15,6 +15,9 @@ from asyncexec.postgres.failures import connect_failure, flight_failure
 from asyncexec.postgres.flight import DescribeStep, Flight, Step
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.pooler.crowd import crowd
+from asyncexec.postgres.pooler.order import wait_for_server
+from asyncexec.postgres.pooler.reparse import Reparse
 from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.stats import ScanStats
@@ -65,6 +68,7 @@ class Scan:
         self._preparations = 0
         self._asks_collations = request.compared
         self._collations: Step | None = None
+        self._reparse: Reparse | None = None
         self._flight: Flight | None = None
         self._interruption: Error | None = None
         self._transaction: Transaction
@@ -103,6 +107,7 @@ class Scan:
         try:
             await self._leases.wait_for_place(self._lease)
             self._transaction = await self._lease.transaction()
+            await wait_for_server(self._leases, self._lease, self._transaction)
         except Error:
             raise
         except Exception as cause:
@@ -113,11 +118,12 @@ class Scan:
 
     async def _attempt(self) -> None:
         request = self._request
-        kept = None if request.describe_only else self._transaction.connection.recall(self._key)
+        may_run_twice = request.known is None and not self._leases.writable
+        kept = self._transaction.connection.recall(self._key, may_run_twice=may_run_twice)
         if request.known is not None:
             statement = self._assume(request.known, kept)
         else:
-            statement = kept or await self._prepare()
+            statement = kept if kept and not request.describe_only else await self._prepare()
         try:
             exact = not self._preparations and request.known is None
             values = parameters.encode(request.args, statement.parameter_types, exact=exact)
@@ -127,6 +133,8 @@ class Scan:
             statement = await self._prepare()  # the parameters' types may have changed
             values = parameters.encode(request.args, statement.parameter_types)
 
+        if not statement.name and statement.fields is not None and not request.describe_only:
+            self._reparse = Reparse(statement, self._name())
         batcher, questions = self._new_batcher(statement)
         try:
             if request.describe_only:
@@ -143,9 +151,11 @@ class Scan:
             raise
         finally:
             batcher.stop()
+            self._reparse = None
 
     def _name(self) -> bytes:
-        # By content, so that behind a pooler one name never means two statements.
+        if not self._transaction.connection.is_direct:
+            return b""  # a named statement would stay on a pooler's server
         digest = hashlib.blake2b(repr(self._key).encode(), digest_size=16).hexdigest()
         return f"asyncexec_{digest}".encode()
 
@@ -208,6 +218,8 @@ class Scan:
         self._collations = collations
 
         def columns() -> Columns:
+            if self._reparse is not None:
+                self._reparse.check()
             if self._request.known is not None:
                 self._transaction.connection.keep(self._key, statement)
             if collations is not None:
@@ -217,12 +229,15 @@ class Scan:
             return statement.columns if labels is None else orders.with_labels(statement, labels)
 
         batcher = Batcher(statement, self._spool, columns, self._must_vacate)
-        return batcher, [step for step in (collations, labels) if step is not None]
+        return batcher, [step for step in (collations, labels, self._reparse) if step is not None]
 
     def _must_vacate(self) -> bool:
         transaction = self._transaction
         queued = len(transaction.connection.wire.flights) > 1 or transaction.held_back > 0
-        return queued or self._request.drains or bool(self._lease.pool.waiters)
+        return queued or self._request.drains or self._is_wanted()
+
+    def _is_wanted(self) -> bool:
+        return bool(self._lease.pool.waiters) or crowd().wants(self._lease)
 
     async def _stream(
         self,
@@ -259,7 +274,7 @@ class Scan:
             lease.contention.notify()
 
         def may_send() -> bool:
-            if self._request.drains or lease.pool.waiters:
+            if self._request.drains or self._is_wanted():
                 return not spool.backlogged
             return spool.reader_waiting if prefetch == 0 else not spool.full
 
@@ -309,6 +324,11 @@ class Scan:
             again = flight.ignored and flight.lost is None
             self._transaction.abandon(flight)
             self._record(flight, queued_at)
+        if self._reparse is not None and self._reparse.changed and self._interruption is None:
+            self._transaction.connection.forget(self._key)
+            while not flight.finished:  # it may end the transaction
+                await self._transaction.connection.wire.progressed.wait()
+            raise _Again
         if flight.sink_error is not None:
             raise flight.sink_error
         if again or self._can_do_better(flight):
@@ -321,6 +341,7 @@ class Scan:
             return False
         step, sqlstate = flight.error.step, flight.error.sqlstate
         binding = step is self._collations or (step.sink is not None and not step.sink.described)
+        binding |= step is self._reparse
         if not binding or not sqlstate.startswith(_STALE_ERROR_CLASSES):
             return False
         # Even a new statement is gone if another scan was interrupted while preparing it too.

@@ -8,6 +8,8 @@ from time import perf_counter
 from asyncexec.postgres import messages
 from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.flight import Flight, Step
+from asyncexec.postgres.pooler.crowd import crowd
+from asyncexec.postgres.pooler.session import NOTE_SETTINGS, RESTORE_SETTINGS
 from asyncexec.runtime.tasks import Signal, Tasks
 
 _BEGIN = {
@@ -54,7 +56,9 @@ class Transaction:
         self._tasks = tasks
         self._on_quiet = on_quiet
         self.held_back = self.failures = 0
-        self._begun = False
+        self.in_use = self._begun = False
+        self._beginning: Flight | None = None
+        self._reset: Sequence[bytes] = [_RESET]
         self._flights: list[Flight] = []
         self._abandoned: set[Flight] = set()
         self._grace_timer: asyncio.TimerHandle | None = None
@@ -88,14 +92,37 @@ class Transaction:
                 self.held_back -= 1
         before: list[bytes] = []
         after: list[bytes] = []
+        self.in_use = True
+        if not self._begun and not self.connection.is_direct:
+            self.begin_alone()
         if not self._begun:
-            self._begun = True
+            self._begun, self._reset = True, [_RESET]
             before = [_BEGIN[self.shared, self._writable], *([_SAVEPOINT] * self.shared)]
         if self.shared and (opens_portal or self._writable):
             after = [_RELEASE, _SAVEPOINT]  # so that a later rollback leaves this work alone
         elif last and not self.shared:
-            after = [_COMMIT, _RESET] if self._writable else [_ROLLBACK]
+            after = [_COMMIT, *self._reset] if self._writable else [_ROLLBACK]
         return self._send([*map(Step, before), *steps, *map(Step, after)])
+
+    def begin_alone(self) -> Flight:
+        """Ask a pooler for a server, in a short flight that the next need not wait for.
+
+        PgBouncer takes a server back at the end of a transaction even if it has passed on half
+        of the next flight, so a long one must never be the first.
+        """
+        if not self._begun:
+            self._begun, self._reset = True, RESTORE_SETTINGS
+            begin = [_BEGIN[self.shared, self._writable], *[NOTE_SETTINGS] * self._writable]
+            self._beginning = self._send([*map(Step, begin + [_SAVEPOINT] * self.shared)])
+            crowd().watch(self.connection, self._beginning)
+        assert self._beginning is not None
+        return self._beginning
+
+    def step_back(self) -> None:
+        """Give back the server that `begin_alone` asked for, as soon as it comes."""
+        if self._begun and not self.in_use:
+            self._begun = False
+            self._send_control(_ROLLBACK)
 
     def abandon(self, flight: Flight) -> None:
         if not flight.finished:
@@ -106,7 +133,7 @@ class Transaction:
 
     def commit(self) -> Flight | None:
         assert self.quiet
-        return self._send([Step(_COMMIT), Step(_RESET)]) if self._begun else None
+        return self._send([Step(_COMMIT), *map(Step, self._reset)]) if self._begun else None
 
     def roll_back(self) -> None:
         assert self.quiet
@@ -129,6 +156,9 @@ class Transaction:
     def _flight_done(self, flight: Flight) -> None:
         self._flights.remove(flight)
         self._abandoned.discard(flight)
+        if flight is self._beginning and flight.error is not None:
+            self.connection.fail_like(flight)
+            flight.lost = self.connection.wire.lost
         if flight.transaction_status == b"I":
             self._begun = False
         elif flight.error is not None and not flight.doomed and flight.lost is None:
