@@ -93,8 +93,13 @@ class Dsn:
     def server_settings(self) -> dict[str, str]:
         """What the start-up message sets."""
         settings = {key: value for key, value in self.options if key not in keywords.KNOWN}
-        named = {key: self.option(key) for key in ("application_name", "options")}
-        return settings | {key: value for key, value in named.items() if value}
+        given = dict(self.options)
+        if "options" in given:
+            settings["options"] = given["options"]
+        # Our default name would outrank one that `options` sets.
+        if "application_name" in given or "application_name=" not in given.get("options", ""):
+            settings["application_name"] = self.option("application_name")
+        return settings
 
     @property
     def passfile(self) -> str:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
-from asyncpg import CannotConnectNowError
+from asyncpg import CannotConnectNowError, ConnectionDoesNotExistError
 
 from asyncexec.postgres.dsn import Dsn, Host
 from asyncexec.postgres.passwords import PasswordFailure, password_for
@@ -40,7 +40,7 @@ async def first_suitable(
                 continue
             try:
                 return await _attempt(dsn, host, kind, seconds, dial)
-            except (OSError, CannotConnectNowError) as error:
+            except (OSError, CannotConnectNowError, ConnectionDoesNotExistError) as error:
                 failures[host] = error
     if len(failures) == 1:
         [failure] = failures.values()

@@ -120,7 +120,11 @@ def from_environment() -> dict[str, str]:
 
 def check(given: Mapping[str, str]) -> dict[str, str]:
     """The options that make a difference, so that equal connections have equal options."""
-    options = {key: value for key, value in given.items() if value and key not in _IGNORED}
+    # An empty sslmode is no wish for the default, which may be weaker than was meant.
+    options = {k: v for k, v in given.items() if (v or k == "sslmode") and k not in _IGNORED}
+    for key in ("host", "user", "dbname"):  # which messages show
+        if re.search(r"password\s*=|://", options.get(key, ""), re.IGNORECASE):
+            raise BadDsn(f"has other parts of a DSN inside its {key}")
     for key, value in list(options.items()):
         where = f" (or {_VARIABLES[key]})" if os.environ.get(_VARIABLES.get(key, "")) else ""
         if key in _UNSUPPORTED:
