@@ -22,6 +22,7 @@ from asyncexec.planner.places import Places
 from asyncexec.planner.sharing import Sharing
 from asyncexec.planner.writer import Writer
 from asyncexec.postgres.errand import Description, Errand, errand
+from asyncexec.postgres.leases import crowded_server
 from asyncexec.postgres.settings import Settings
 from asyncexec.sql.deparse import Template, deparse
 from asyncexec.sql.tree import Tree, walk
@@ -116,14 +117,21 @@ class Context:
 
     @property
     def may_send_rows(self) -> bool:
-        return self.options.evaluator is not False
+        """To the shards, which takes a second visit to them in the same transaction."""
+        return self.options.evaluator is not False and not self.crowded
+
+    @cached_property
+    def crowded(self) -> bool:
+        """Whether it reads more databases than host_connections lets it stay connected to."""
+        read = {name for source in self.bound.tables for name in source.table.relations}
+        return crowded_server({self.shards[name].pool for name in read}) is not None
 
     def evaluator(self, reason: str) -> Shard:
         self.require_sending(reason)
         return self._evaluators[self.evaluator_name]
 
     def require_sending(self, reason: str) -> None:
-        if not self.may_send_rows:
+        if self.options.evaluator is False:
             raise UnsupportedError(
                 f"this query needs a server to finish it, because {reason}; "
                 "evaluator=False forbids that",
@@ -134,7 +142,9 @@ class Context:
         """Whether it reads anything that the evaluator does not hold whole."""
         tables = (source.table for source in tables_in(root))
         return any(
-            self.evaluator_name not in t.relations or not (t.replicated or len(t.holders) == 1)
+            self.crowded
+            or self.evaluator_name not in t.relations
+            or not (t.replicated or len(t.holders) == 1)
             for t in tables
         )
 

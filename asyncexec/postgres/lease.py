@@ -15,6 +15,7 @@ from asyncexec.postgres.endpoint import Endpoint
 from asyncexec.postgres.flight import Flight
 from asyncexec.postgres.locks import TableLocks
 from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.pooler.crowd import crowd
 from asyncexec.postgres.server import Server
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.tasks import Signal, Tasks
@@ -76,7 +77,7 @@ class Lease:
     @property
     def contended(self) -> bool:
         """Whether someone waits for what it holds."""
-        return bool(self.pool.waiters) or (self.slot is not None and self.slot.contended)
+        return bool(self.pool.waiters or (self.slot and self.slot.contended)) or crowd().wants(self)
 
     @property
     def answered(self) -> bool:

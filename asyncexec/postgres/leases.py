@@ -127,6 +127,10 @@ class Leases:
     def contended(self) -> bool:
         return any(lease.granted and lease.contended for lease in self._all())
 
+    def foreseen(self) -> list[Lease]:
+        """Of a query that holds: its own leases on the databases that its plan names."""
+        return [one for pool in self._needs if (one := self._leases[pool]).owner is self]
+
     def claim(self, pool: Pool, shard: str) -> Lease:
         """The lease for a scan that is starting, which must `drop` it."""
         known = self._leases.get(pool)

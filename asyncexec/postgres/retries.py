@@ -9,6 +9,7 @@ from asyncexec.postgres.breaker import Failing, is_transient
 from asyncexec.postgres.failures import connect_failure
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
+from asyncexec.postgres.pooler.order import wait_for_server
 from asyncexec.postgres.transaction import Transaction
 
 BACKOFF_SECONDS = (0.05, 0.15, 0.45)
@@ -46,7 +47,9 @@ class Retries:
         while True:
             try:
                 await self._leases.wait_for_place(lease)
-                return await lease.transaction()
+                transaction = await lease.transaction()
+                await wait_for_server(self._leases, lease, transaction)
+                return transaction
             except Error:
                 raise
             except Exception as cause:
