@@ -15,6 +15,7 @@ from asyncexec.planner.bound import Source, Term, tables_in
 from asyncexec.planner.conditions import equalities, join_conditions
 from asyncexec.planner.context import Context
 from asyncexec.planner.joins.origins import compare_alike
+from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.pieces import pieces_in
 from asyncexec.planner.places import Place
 from asyncexec.planner.writer import Piece, Writer
@@ -64,6 +65,8 @@ class Delivery:
         if not inputs:
             return body
         context.require_sending(_REASON)
+        if not context.may_send_rows:
+            raise NeedsAServer
         routes = {inputs.index(piece): route for piece, route in self.routes.items()}
         return Send([piece.node for piece in inputs], body, _REASON, routes)
 

@@ -85,6 +85,7 @@ class Writer:
         self.arguments: dict[Hashable, PgType] = {}
         self.inputs: list[Piece] = []
         self.reads_own_rows = False  # of its shard, as no other shard could
+        self.tables: set[str] = set()
         self._context = context
         self._purpose = purpose
         self._alone = alone  # no other statement needs the same now()
@@ -173,6 +174,7 @@ class Writer:
         self.reads_own_rows |= source.sharded or table.named_shard
         name = quote.qualified(relation.schema, relation.name)
         scan = ("ONLY " if source.only else "") + name
+        self.tables.add(scan)
         renamed = any(visible != real for visible, real in source.real_names.items())
         if not (as_query or hidden or renamed or source.read_whole or source.sample):
             return scan
