@@ -12,6 +12,7 @@ from asyncexec.nodes.base import Node
 from asyncexec.planner.bound import WHOLE_ROW, TableSource, hole_value
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.sending import Delivery
+from asyncexec.planner.turns import give_a_turn
 from asyncexec.planner.type_names import can_be_sent, is_users, type_sql
 from asyncexec.planner.writer import Writer
 from asyncexec.sql.deparse import deparse
@@ -60,6 +61,7 @@ async def scan_each(
             else:
                 sql = _union([writer.write(template, shard) for shard in shards], columns, order)
             scan = context.scan(sql, writer, shards[0], columns)
+            await give_a_turn(len(names))
             fused = tuple(shard.name for shard in shards)
             scans.append(replace(scan, fused=fused, needs=delivery.needs(writer, shards)))
     return Scans(scans, columns, partial(delivery.around, context, inputs=writer.inputs))
