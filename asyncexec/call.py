@@ -31,6 +31,7 @@ from asyncexec.nodes.select import Select
 from asyncexec.nodes.sites import Site
 from asyncexec.planner.planner import Planned, Planner
 from asyncexec.planner.survey import Attempt
+from asyncexec.postgres.retries import SnapshotLost
 from asyncexec.values.batch import Batch
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ _MISCONFIGURED_STATES = ("28", _NO_SUCH_DATABASE)
 _UNTRANSLATABLE = "22P05"
 # A migration that rolls through the shards can overtake one call several times.
 _MAX_REFRESHES = 12
+_MAX_RESTARTS = 2
 _MAX_LISTED_SHARDS = 20
 
 
@@ -106,6 +108,7 @@ class Call:
         self.failures: Mapping[str, Error] = {}  # of the shards that the plan does without
         self._attempt = Attempt(partial=partial)
         self._planned: Planned | None = None
+        self._restarts = 0
         self._cured: list[str] = []  # the errors after which the catalog was refreshed
 
     async def plan(self) -> Node:
@@ -238,12 +241,16 @@ class Call:
             return True
         if isinstance(error, Silent):
             return True
+        if isinstance(error, SnapshotLost) and self._restarts < _MAX_RESTARTS:
+            self._restarts += 1  # only a connection is lost, so the shard stays in
+            return True
         if isinstance(error, ShardUnavailable):
             shards.health.distrust(shard.pool)
             lost = [name for name, other in shards.by_name.items() if other.pool is shard.pool]
             attempt.note_failure(lost, error)
             return True
-        if isinstance(error, ShardError) and planned and shard.name in planned.plan.relies_on:
+        relied_on = self._partial and planned and shard.name in planned.plan.relies_on
+        if relied_on and isinstance(error, ShardError):
             attempt.note_failure([shard.name], error)
             return len(attempt.down) <= _MAX_REFRESHES  # the fault may be the statement's
         return False
@@ -280,6 +287,9 @@ class Call:
         if self._args and not any(isinstance(site.node, Select) for site in sites):
             raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
         scans = [site.node for site in sites if isinstance(site.node, ForeignScan)]
+        if self._shared.undiscovered and self._only is None:
+            await self._shared.shards.discover(planner.catalog.made_at, self._attempt)
+            self._shared.undiscovered = False
         if self._shared.shards.searches and self._only is None:
             named = {scan.shard for scan in scans} - self._shared.shards.outside.keys()
             if named:

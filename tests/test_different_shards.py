@@ -159,6 +159,7 @@ async def test_default_collations(connect, database, session):
         "SELECT n FROM words WHERE w < 'b' COLLATE \"C\" OR w ~ '^c'",
         "SELECT a.w FROM words a JOIN words b USING (w) WHERE a.n > 0",
         "SELECT n, count(DISTINCT w) FROM words GROUP BY 1 HAVING sum(n) > 1 ORDER BY 2",
+        "SELECT n FROM words WHERE (n, n + 1) > (1, 2)",
         "SELECT n FROM words UNION SELECT 5 ORDER BY 1",
     ):
         await assert_agrees(executor, oracle, sql)
@@ -172,7 +173,7 @@ async def test_an_evaluator_with_another_collation(connect, database, session):
     dsns = [await database(words(*w), how=icu) for w in ("aC", "Bd")]
     sql = "SELECT w FROM words ORDER BY w"
     assert first_column(await (await connect(dsns)).run(sql)) == ["a", "B", "C", "d"]
-    with pytest.raises(asyncexec.PlanError, match=r"icu und on s0, s1; C on \(evaluator\)"):
+    with pytest.raises(asyncexec.PlanError, match=r"C on \(evaluator\); icu und on s0, s1"):
         await (await connect(dsns, evaluator=plain)).run(sql)
 
 

@@ -203,6 +203,19 @@ async def test_every_schema_of_a_database_is_a_failure(connect, breakable, new_d
     assert "without a, b" in await executor.explain("TABLE t", partial=True)
 
 
+async def test_an_isolated_tenant_needs_only_its_own_database(connect, breakable, new_database):
+    script = "CREATE TABLE rates AS SELECT 2 AS rate;" + TENANT.format("a") + TENANT.format("b")
+    far, near = await breakable(await new_database(script)), await new_database(script)
+    places = {"far": (far.dsn, "a"), "near_a": (near, "a"), "near_b": (near, "b")}
+    shards = {name: {"dsn": dsn, "schema": schema} for name, (dsn, schema) in places.items()}
+    executor = await connect(shards, isolated=True)
+    far.break_down()
+    sql = "SELECT a * rate FROM rates, t WHERE t._shard = 'near_b'"
+    assert await executor.fetch(sql) == [(2,)]
+    with pytest.raises(asyncexec.ShardUnavailable, match="far"):
+        await executor.run("SELECT a * rate FROM rates, t")
+
+
 async def test_a_discovery_server_that_is_down(connect, breakable, new_database):
     far_dsn = await new_database(TENANT.format("far1"))
     far, near = await breakable(far_dsn), await new_database(TENANT.format("near1"))
@@ -235,13 +248,14 @@ async def test_a_discovery_server_that_is_down(connect, breakable, new_database)
     assert list((await executor.run(everyone, partial=True)).failures) == ["far1"]
 
 
+@pytest.mark.parametrize("interval", [1e-6, 600])
 async def test_a_silent_discovery_server_delays_no_other_tenant(
-    connect, link, new_database, session
+    connect, link, new_database, session, interval
 ):
     far = await link(await new_database(TENANT.format("far1")))
     near = await new_database(TENANT.format("near1"))
     searches = [{"dsn": far.dsn, "schemas": "far*"}, {"dsn": near, "schemas": "near*"}]
-    executor = await connect({"own": near}, discover=searches, refresh_interval=1e-6, **NEVER)
+    executor = await connect({"own": near}, discover=searches, refresh_interval=interval, **NEVER)
     admin = await session(near)
     far.stall()
     assert await executor.fetch("TABLE near1.t") == [(1,)]

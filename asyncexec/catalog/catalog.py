@@ -80,6 +80,7 @@ class Catalog:
         self._placed = {t: p for p in self.options.placements for t in p.keys}
         self._declared = [*self.options.replicated, *self._placed]
         self._checked = False
+        self._tables: dict[str, Table] = {}  # by bare name, once every shard has been read
 
     def database(self, shard: Shard) -> Database:
         return self._databases[shard.pool]
@@ -94,7 +95,7 @@ class Catalog:
             if shard.name not in contacts.down:
                 by_pool[shard.pool].append(shard)
         return [
-            Inquiry((self, pool), [s.name for s in group], partial(self._read, wanted, group[0]))
+            Inquiry(pool, self, [s.name for s in group], partial(self._read, wanted, group[0]))
             for pool, group in by_pool.items()
             if not self._databases[pool].knows(wanted)
         ]
@@ -144,7 +145,7 @@ class Catalog:
                 else suggest(name, known)
             )
             raise PlanError(f'relation "{".".join(path)}" does not exist{advice}', sqlstate="42P01")
-        return replace(table, named_shard=named_shard)
+        return replace(table, named_shard=True) if named_shard else table
 
     def functions(self, path: Sequence[str], shards: Iterable[Shard]) -> set[Function]:
         """All that a function's or an operator's name may mean."""
@@ -185,6 +186,9 @@ class Catalog:
             raise
 
     def _look_up(self, name: str, schemas: Sequence[str], shards: Mapping[str, Shard]) -> Table:
+        memorable = shards is self.all_shards and not schemas
+        if memorable and name in self._tables:
+            return self._tables[name]
         relations, missing, unread = {}, {}, []
         for shard in shards.values():
             if not (database := self.database(shard)).knows([name]):
@@ -199,12 +203,15 @@ class Catalog:
         table = Table(name, relations, missing, unread)
         declared = self._declared_as(table, bool(schemas), shards)
         placement = self._placed.get(declared)
-        return replace(
+        table = replace(
             table,
             replicated=declared in self.options.replicated,
             placement=placement,
             key=placement.keys[declared] if placement else None,
         )
+        if memorable and relations and not unread:
+            self._tables[name] = table
+        return table
 
     def _declared_as(self, table: Table, qualified: bool, shards: Mapping[str, Shard]) -> str:
         """A bare name in the configuration means what it would in a query."""

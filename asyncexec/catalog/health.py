@@ -38,7 +38,7 @@ class Health:
         self._checks: dict[Pool, asyncio.Task[None]] = {}
 
     def doubts(self, shard: Shard) -> bool:
-        return shard.pool in self.distrusted or getattr(shard.pool, "failing", False)
+        return shard.pool in self.distrusted or shard.pool.failing
 
     def distrust(self, pool: Pool) -> None:
         self.distrusted |= {pool}

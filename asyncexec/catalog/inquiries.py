@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from asyncexec.errors import ClosedError, Error, ShardError
@@ -29,13 +28,15 @@ class Contacts:
 
 
 class Inquiry(NamedTuple):
-    key: Hashable  # those with the same key share a run
+    subject: Hashable
+    edition: Hashable  # those with the same subject and edition share a run
     names: Sequence[str]  # of the shards that its failure takes out
     run: Callable[[], Coroutine[Any, Any, None]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Run:
+    inquiry: Inquiry
     task: asyncio.Task[None]
     waiters: int = 0
     expiry: asyncio.TimerHandle | None = None
@@ -44,10 +45,12 @@ class _Run:
 class Inquiries:
     """A run outlives its callers, whose successors may want it, by `unwanted_seconds` at most."""
 
+    stopped = True  # to an executor, which closes it with its queries, it is no running query
+
     def __init__(self, tasks: Tasks, unwanted_seconds: float) -> None:
         self._tasks = tasks
         self._unwanted_seconds = unwanted_seconds
-        self._runs: dict[Hashable, _Run] = {}
+        self._runs: dict[Hashable, list[_Run]] = {}  # by subject
         self._closed = False
 
     def start(self, inquiry: Inquiry) -> None:
@@ -100,16 +103,20 @@ class Inquiries:
 
     def abort(self, error: Error) -> None:
         self._closed = True
-        self._tasks.cancel([run.task for run in self._runs.values()])
+        self._tasks.cancel([run.task for runs in self._runs.values() for run in runs])
 
     def _run_of(self, inquiry: Inquiry) -> _Run:
         if self._closed:
             raise ClosedError("the executor was closed")
-        run = self._runs.get(inquiry.key)
-        if run is None or run.task.done():
-            run = self._runs[inquiry.key] = _Run(self._tasks.spawn(inquiry.run(), "inquiry"))
-            run.task.add_done_callback(partial(self._forget, inquiry.key, run))
-        return run
+        for run in list(self._runs.get(inquiry.subject, [])):
+            if run.inquiry.edition != inquiry.edition:
+                self._expire(run)  # else a silent server would collect one for each refresh
+            elif not run.task.done():
+                return run
+        new = _Run(inquiry, self._tasks.spawn(inquiry.run(), "inquiry"))
+        self._runs.setdefault(inquiry.subject, []).append(new)
+        new.task.add_done_callback(lambda _: self._forget(new))
+        return new
 
     def _expire_if_unwanted(self, run: _Run) -> None:
         if not run.waiters and not run.task.done() and run.expiry is None:
@@ -117,17 +124,23 @@ class Inquiries:
             run.expiry = loop.call_later(self._unwanted_seconds, self._expire, run)
 
     def _expire(self, run: _Run) -> None:
-        run.expiry = None
+        _stop_timer(run)
         if not run.waiters:
-            # Stopping takes a while, and nobody must join it meanwhile.
-            self._runs = {key: other for key, other in self._runs.items() if other is not run}
+            self._forget(run)  # stopping takes a while, and nobody must join it meanwhile
             self._tasks.cancel([run.task])
 
-    def _forget(self, key: Hashable, run: _Run, _: object) -> None:
-        if run.expiry is not None:
-            run.expiry.cancel()
-        if self._runs.get(key) is run:
-            del self._runs[key]
+    def _forget(self, run: _Run) -> None:
+        _stop_timer(run)
+        if run in (runs := self._runs.get(run.inquiry.subject, [])):
+            runs.remove(run)
+            if not runs:
+                del self._runs[run.inquiry.subject]
+
+
+def _stop_timer(run: _Run) -> None:
+    if run.expiry is not None:
+        run.expiry.cancel()
+        run.expiry = None
 
 
 def _succeeded(task: asyncio.Task[None], inquiry: Inquiry, contacts: Contacts) -> bool:

@@ -104,7 +104,7 @@ class Shards:
     def due_searches(self, since: float, contacts: Contacts) -> list[Inquiry]:
         """Those that are still to be tried for a list of shards as it was at `since`, or later."""
         return [
-            Inquiry(name, [name], partial(self._search, name))
+            Inquiry(name, None, [name], partial(self._search, name))
             for name in self.searches
             if name not in contacts.down
             and (name not in self._found or self._searched_at[name] < since)

@@ -15,7 +15,7 @@ from asyncexec.planner.comparisons import case_rulings, orderings
 from asyncexec.planner.context import Context
 from asyncexec.planner.drift import list_shards
 from asyncexec.runtime.tasks import together
-from asyncexec.sql.tree import Tree, string_nodes
+from asyncexec.sql.tree import Tree, string_nodes, without
 from asyncexec.values.types import STRINGS, Kind, PgType
 
 _WRONG_TYPE = "42804"
@@ -56,7 +56,9 @@ async def _check(
 
 async def _takes_the_default(context: Context, operands: list[Tree] | None) -> bool:
     if operands is None:
-        return any(_may_hold_text(column.type) for column in context.columns)
+        # Only the statement's own columns are known.
+        nested = None in orderings(without(context.bound.query, "sortClause"))
+        return nested or any(_may_hold_text(column.type) for column in context.columns)
     named = False
     for binding in bindings(operands):
         if pg_type := _column_type(binding.source, binding.name):

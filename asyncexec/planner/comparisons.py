@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from asyncexec.planner.bound import outputs, resolved
-from asyncexec.sql.tree import Tree, list_items, strings, walk
+from asyncexec.sql.tree import Tree, list_items, strings, unwrap, walk
 
 _ORDERING_OPERATORS = frozenset({"<", "<=", ">", ">="})
 _ORDERING_FUNCTIONS = frozenset({"min", "max", "array_sort"})
@@ -16,7 +16,7 @@ _CLASSES = re.compile(r"\\[dDmMsSwWyY]|\[:|\(\?\w*i|^g?ig?$")
 def orderings(query: Tree) -> Iterator[list[Tree] | None]:
     """The operands of each comparison that names no collation. None is one of unknown columns."""
     for operands in _orderings(query):
-        if operands is None or not any("CollateClause" in operand for operand in operands):
+        if operands is None or not any(map(_names_a_collation, operands)):
             yield operands
 
 
@@ -33,7 +33,7 @@ def case_rulings(query: Tree) -> Iterator[list[Tree]]:
             )
         else:
             ruled = name in _CASE_RULED
-        if ruled and not any("CollateClause" in operand for operand in operands):
+        if ruled and not any(map(_names_a_collation, operands)):
             yield operands[:1]
 
 
@@ -51,10 +51,22 @@ def _orderings(query: Tree) -> Iterator[list[Tree] | None]:
             yield _operands(fields)
         elif kind == "A_Expr":
             if _name(fields) in _ORDERING_OPERATORS or "BETWEEN" in fields["kind"]:
-                yield _operands(fields)
+                operands = _operands(fields)
+                rows = [operand.get("RowExpr", {}).get("args") for operand in operands]
+                yield from map(list, zip(*rows, strict=False)) if all(rows) else [operands]
         elif kind == "SubLink" and "operName" in fields:
             if strings(fields["operName"])[-1] in _ORDERING_OPERATORS:
                 yield [fields["testexpr"], *outputs(fields["subselect"]["SelectStmt"])]
+
+
+def _names_a_collation(node: Tree) -> bool:
+    """COLLATE holds for the text that is computed from its operand, too."""
+    kind, fields = unwrap(node)
+    if kind == "FuncCall":
+        return any(map(_names_a_collation, fields.get("args", ())[:1]))
+    if kind == "CoalesceExpr" or (kind == "A_Expr" and _name(fields) == "||"):
+        return any(map(_names_a_collation, _operands(fields)))
+    return kind == "CollateClause"
 
 
 def _name(fields: Tree) -> str:

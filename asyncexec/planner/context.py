@@ -6,7 +6,6 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
@@ -26,7 +25,6 @@ from asyncexec.planner.sharing import Sharing
 from asyncexec.planner.writer import Writer
 from asyncexec.postgres.errand import Description, Errand, errand
 from asyncexec.postgres.leases import crowded_server
-from asyncexec.postgres.settings import Settings
 from asyncexec.sql.deparse import Template, deparse
 from asyncexec.sql.tree import Tree, walk
 from asyncexec.values import types
@@ -101,12 +99,13 @@ class Context:
         writer: Writer,
         shard: Shard,
         columns: Columns,
-        settings: Settings | None = None,
+        *,
+        evaluates: bool = False,
     ) -> PlannedScan:
-        if settings is None:
-            settings = shard.settings if self.bound.needs_search_path else shard.database_settings
+        own_path = evaluates or self.bound.needs_search_path
+        settings = shard.settings if own_path else shard.database_settings
         self.used[shard.name] = shard
-        if not writer.reads_own_rows:
+        if not (evaluates or writer.reads_own_rows):
             self.relied_on.add(shard.name)
         if writer.inputs:
             settings = (*settings, *_SETTINGS_FOR_ARRAYS)
@@ -119,20 +118,18 @@ class Context:
             settings=settings,
             tables=tuple(sorted(writer.tables)),
             volatile=self.bound.volatile,
+            essential=evaluates,
         )
 
     def evaluator_scan(
         self, sql: str, writer: Writer, columns: Columns, reason: str
     ) -> PlannedScan:
-        shard = self.evaluator(reason)
-        scan = self.scan(sql, writer, shard, columns, shard.settings)
-        self.relied_on.add(shard.name)
-        return replace(scan, essential=True)
+        return self.scan(sql, writer, self.evaluator(reason), columns, evaluates=True)
 
     @property
     def may_send_rows(self) -> bool:
         """To the shards, which takes a second visit to them in the same transaction."""
-        return self.options.evaluator is not False and not self.crowded
+        return self.options.evaluator is not False and not self.crowded and self.allows("send_rows")
 
     @cached_property
     def crowded(self) -> bool:

@@ -8,14 +8,15 @@ from asyncexec.catalog import views
 from asyncexec.catalog.catalog import Table
 from asyncexec.catalog.database import Relation
 from asyncexec.errors import PlanError
-from asyncexec.planner.bound import WHOLE_ROW, Bound, TableSource, bindings
+from asyncexec.planner.bound import WHOLE_ROW, Bound, TableSource
 from asyncexec.planner.comparisons import orderings
 from asyncexec.sql.names import target_name
 from asyncexec.sql.parse import parse
-from asyncexec.sql.tree import Tree, strings, transform, unwrap, without
+from asyncexec.sql.tree import Tree, strings, transform, unwrap, walk, without
 from asyncexec.values.types import unify
 
 _MAX_LISTED_SHARDS = 5
+_COUNTING = frozenset({"count", "length", "char_length", "cardinality"})
 
 
 def view_query(view: Table) -> str:
@@ -83,9 +84,15 @@ def ordered_columns(query: Tree) -> Callable[[TableSource, str], bool]:
         if operands is None:
             return lambda source, name: True
         compared += operands
-    found = {(binding.source, binding.name) for binding in bindings(compared)}
+    parts = walk(compared, lambda kind, fields: not _counts(fields))
+    found = {(b.source, b.name) for _, fields in parts if (b := fields.get("_binding"))}
     indirect = any(not isinstance(source, TableSource) for source, _ in found)
     return lambda source, name: indirect or bool({(source, name), (source, WHOLE_ROW)} & found)
+
+
+def _counts(call: Tree) -> bool:
+    """Then the order of its results has nothing to do with that of its arguments."""
+    return "funcname" in call and strings(call["funcname"])[-1] in _COUNTING
 
 
 def _check_column(table: Table, name: str, ordered: bool) -> None:
@@ -117,10 +124,13 @@ def _require_same(table: Table, subject: str, describe: Callable[[Relation], Any
         shards_by_form[describe(relation)].append(shard)
     if len(shards_by_form) > 1:
         forms = (f"{form} on {list_shards(shards)}" for form, shards in shards_by_form.items())
+        hint = "Finish the migration, or leave it or those shards out of the query."
+        if any(" in collation " in form for form in shards_by_form):
+            hint += ' To order by it, name a collation, as in COLLATE "C".'
         raise PlanError(
             f"{subject} differs between shards: {'; '.join(forms)}",
             sqlstate="42804",
-            hint="Finish the migration, or leave it or those shards out of the query.",
+            hint=hint,
         )
 
 

@@ -23,6 +23,7 @@ from asyncexec.planner.guards import guard
 from asyncexec.planner.reduce import Reducer
 from asyncexec.planner.statements import Parsed, read_statement
 from asyncexec.planner.survey import Attempt, Findings, Relisted, Survey
+from asyncexec.planner.turns import give_a_turn
 from asyncexec.postgres.errand import Description
 from asyncexec.postgres.pool import Pool
 from asyncexec.sql.parse import check_text, too_deep
@@ -214,12 +215,13 @@ class Planner:
         catalog, shards, roster = entry.survey.catalog, entry.survey.shards, findings.roster
         left_out = roster.left_out if attempt.partial else ()
         bound = bind(entry.parsed.query, catalog, shards, roster.tables, left_out=left_out)
+        await give_a_turn(len(shards))
         drift.check_columns(bound)
         disabled = set(self.disabled_rules)
         if attempt.partial:
             disabled.add("fuse_schemas")  # a fused statement would fail for all its tenants at once
         if not attempt.sends_rows_to_shards:
-            disabled.add("plan_joins")
+            disabled.add("send_rows")
         context = Context(catalog, roster, bound, disabled, entry.descriptions, args, attempt)
         async with self._shards.health.watching(roster.spares):
             await context.check()
@@ -251,11 +253,11 @@ class Planner:
             guard(context, shards),
             [view.name for view in bound.views],
             left_out=list(findings.failures),
-            relies_on=sorted(context.relied_on) if attempt.partial else (),
+            relies_on=sorted(context.relied_on),
         )
         chosen = frozenset(spare.shard.pool for spare in roster.spares)
         if attempt.partial:
-            chosen |= {shards[name].pool for name in context.relied_on if name in shards}
+            chosen |= {shards[name].pool for name in (context.home.name, *context.relied_on)}
         return Planned(
             plan,
             entry.parsed,

@@ -17,10 +17,12 @@ from asyncexec.planner.binder import bind
 from asyncexec.planner.bound import Bound
 from asyncexec.planner.roster import Roster, draw_up, is_anywhere, needed_shards
 from asyncexec.planner.rules.prune_shards import Kept, Pruner
+from asyncexec.planner.turns import give_a_turn
 from asyncexec.sql.tree import Tree, walk
 
 # How long an executor's first statement waits for the settings of a shard that it does not need.
 _CONVENTIONS_SECONDS = 0.25
+_NO_SHARDS = "there are no shards to run SQL on"
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Attempt(Contacts):
     shards_are_listed: bool = False  # discovery has been waited for
     reads_every_shard: bool = False  # a type or a function may be on some shards only
     sends_rows_to_shards: bool = True
+    unknown_names: Sequence[str] = ()  # that `_shard` is compared with
 
 
 class Relisted(Exception):
@@ -75,6 +78,7 @@ class Survey:
             return (None,) * len(self.bound.tables)
         kept = self._pruner.kept(args)
         if self._pruner.unknown_names:
+            attempt.unknown_names = [*self._pruner.unknown_names]
             self._pruner.unknown_names.clear()
             if self.catalog.options.discover and not attempt.names_are_fresh:
                 raise UnknownShard("_shard is compared with a name that is not known")
@@ -115,13 +119,16 @@ class Survey:
     async def _advance(self, args: Sequence[object], attempt: Attempt) -> Findings | None:
         """None after it has waited, since the catalog may then say something else."""
         try:
-            self._bind(attempt)
+            if self._bind(attempt) and not attempt.down and await give_a_turn(len(self.shards)):
+                return None
         except PlanError as error:
             if error.sqlstate == "42P01" and self._may_grow:
                 await self._list_shards(attempt)
                 for name in self.catalog.shards.blind_searches:
                     raise attempt.down[name] from None
-            raise
+            if self.shards:
+                raise
+            raise UnknownShard(_NO_SHARDS) from None
         bound, kept = self.bound, self.kept(args, attempt)
         needed = needed_shards(bound, kept)
         names = [name for name in self.shards if name in needed]
@@ -133,7 +140,7 @@ class Survey:
         if failures and (not attempt.partial or len(failures) == len(names)):
             raise next(iter(failures.values()))
         if not self.shards:
-            raise UnknownShard("there are no shards to run SQL on")
+            raise UnknownShard(_NO_SHARDS)
         widely = attempt.reads_every_shard and not needed
         if await self.read(self.shards if widely else needed, attempt):
             return None
@@ -145,15 +152,19 @@ class Survey:
             raise StaleCatalog  # it may be an aggregate, or read a table
         return Findings(kept, roster, failures)
 
-    def _bind(self, attempt: Attempt) -> None:
-        left_out = frozenset(attempt.down if attempt.partial else ())
-        if self._bound_at != (state := (self.catalog.readings, left_out)):
-            self.bound = bind(self._query, self.catalog, self.shards, left_out=left_out)
-            self._pruner = Pruner(self.bound, self.catalog) if self._prunes else None
-            self._bound_at = state
-            self._complete = not self.catalog.inquiries(
-                self._names, self.shards.values(), Contacts()
-            )
+    def _state(self, attempt: Attempt) -> tuple[int, frozenset[str]]:
+        """All that a binding depends on."""
+        return self.catalog.readings, frozenset(attempt.down if attempt.partial else ())
+
+    def _bind(self, attempt: Attempt) -> bool:
+        """Whether it had to be done anew."""
+        if self._bound_at == (state := self._state(attempt)):
+            return False
+        self.bound = bind(self._query, self.catalog, self.shards, left_out=state[1])
+        self._pruner = Pruner(self.bound, self.catalog) if self._prunes else None
+        self._bound_at = state
+        self._complete = not self.catalog.inquiries(self._names, self.shards.values(), Contacts())
+        return True
 
     def _may_need_unknown_shards(self, kept: Sequence[Kept]) -> bool:
         return any(
@@ -166,8 +177,10 @@ class Survey:
         """Whether it had to wait."""
         shards, since = self.catalog.shards, self.catalog.made_at
         waits = bool(shards.due_searches(since, attempt))
-        await shards.discover(since, attempt)
-        attempt.shards_are_listed = True
+        # Once these are found, the statement may have no need of the other searches.
+        wanted = [name for name in attempt.unknown_names if name not in self.shards]
+        await shards.discover(since, attempt, wanted)
+        attempt.shards_are_listed = not shards.due_searches(since, attempt)
         if shards.by_name is not self.catalog.all_shards:
             raise Relisted
         return waits

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.catalog.keys import NotAKey, read_key
 from asyncexec.catalog.placements import Locator
 from asyncexec.catalog.shards import UNDISCOVERED
@@ -53,14 +53,14 @@ class Pruner:
     def _for_tenant(self, source: TableSource) -> Test | None:
         """All tables of a query run in the same tenants, which its outermost WHERE chooses."""
         block = source.block.outermost or source.block
-        if not source.sharded or len(source.table.holders) < len(source.table.relations):
+        if not source.sharded:
             return None
         own = [
             s
             for s in block.sources
             if isinstance(s, TableSource) and len(s.table.holders) == len(s.table.relations)
         ]
-        return _all_of(
+        test = _all_of(
             [
                 self._condition(c, (s, name), locate)
                 for s in own
@@ -68,6 +68,8 @@ class Pruner:
                 for c in block.filters
             ]
         )
+        shared = len(source.table.holders) < len(source.table.relations)
+        return partial(_with_holders, source.table, test) if test and shared else test
 
     def _for_table(self, source: TableSource, seen: frozenset[Source]) -> Test | None:
         seen |= {source}
@@ -162,6 +164,13 @@ class Pruner:
                 [compare(operator, item) for item in other["A_ArrayExpr"].get("elements", ())]
             )
         return compare(operator, other, many=True) if form == "AEXPR_OP_ANY" else None
+
+
+def _with_holders(table: Table, test: Test, args: Sequence[object]) -> Kept:
+    """A table that several tenants see is kept under the name of the first."""
+    kept = test(args)
+    seen = {table.holders[table.relations[name]] for name in kept or () if name in table.relations}
+    return kept | seen if kept and seen else None
 
 
 def _same_family(source: Source, name: str, other: Source, theirs: str) -> bool:
