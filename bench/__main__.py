@@ -13,7 +13,7 @@ from asyncexec.testing import Cluster
 from bench.fixtures import Fixtures
 from bench.harness import Report
 
-SUITES = ("reading", "overlap", "latency", "memory", "sql", "joins", "spilling", "tpch")
+SUITES = ("reading", "overlap", "latency", "memory", "sql", "joins", "spilling", "tpch", "load")
 
 
 async def run(cluster, suites, report):
@@ -36,7 +36,14 @@ def main():
     suites = [import_module(f"bench.{name}") for name in names]
     gc.freeze()  # so that collecting between runs is quick
     report = Report()
-    with Cluster(settings={"shared_buffers": "1GB", "jit": "off", "autovacuum": "off"}) as cluster:
+    with Cluster(
+        settings={
+            "shared_buffers": "1GB",
+            "jit": "off",
+            "autovacuum": "off",
+            "max_connections": 300,
+        }
+    ) as cluster:
         uvloop.run(run(cluster, suites, report))
     report.console.print(
         f"Missed: {'; '.join(report.missed)}" if report.missed else "All targets met."

@@ -31,13 +31,14 @@ class Fixtures:
         self.cluster = cluster
         self._made = set()
 
-    async def databases(self, prefix, count, script):
+    async def databases(self, prefix, count, script, vacuum=True):
         names = [f"{prefix}{number}" for number in range(count)]
         if prefix not in self._made:
             self._made.add(prefix)
             for number, name in enumerate(names):
                 await self.cluster.create_database(name, script.replace("{shard}", str(number)))
-                await self.cluster.execute("VACUUM (FREEZE, ANALYZE)", name)
+                if vacuum:
+                    await self.cluster.execute("VACUUM (FREEZE, ANALYZE)", name)
             await self.cluster.execute("CHECKPOINT")
         return [self.cluster.dsn(name) for name in names]
 

@@ -29,6 +29,7 @@ _STOP_ROUND_TRIPS = 8
 
 class Owner(Protocol):
     writable: bool
+    writes: bool
     aided: bool
 
     def on_contention(self) -> None: ...
@@ -158,7 +159,7 @@ class Lease:
 
     async def _open(self) -> None:
         """On the first endpoint that works. Raises the primary's failure if none does."""
-        endpoints = self.pool.candidates(writes=self.owner.writable)
+        endpoints = self.pool.candidates(writes=self.owner.writes)
         failures: list[Exception] = []
         for endpoint in endpoints:
             others = (e for e in endpoints if e is not endpoint and not e.breaker.open)

@@ -74,6 +74,8 @@ class Leases:
         on_contention: Callable[[], None],
     ) -> None:
         self.writable = writable
+        # Whatever else turns out to write is refused by a replica, and loses nothing.
+        self.writes = writable and any(need.commits_last for need in needs.values())
         self.aided = aided
         self.on_contention = on_contention
         self.holds = open_ended or any(
@@ -83,7 +85,7 @@ class Leases:
         # Then it cannot hold, and may visit each database only once.
         self.crowded = crowded_server(needs or all_pools()) if self.holds else None
         if self.crowded is not None:
-            if any(need.commits_last for need in needs.values()) or (writable and not needs):
+            if self.writes or (writable and not needs):
                 raise self._too_crowded()
             self.holds = False
         self._needs = dict(needs)
