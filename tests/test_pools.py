@@ -21,7 +21,8 @@ COUNT = 12
 @pytest.fixture(scope="module")
 def many(cluster):
     async def create():
-        script = """CREATE TABLE t AS SELECT {} + 12 * g AS id, ('n' || g) COLLATE "und-x-icu" AS name
+        script = """CREATE TABLE t AS SELECT {} + 12 * g AS id,
+                    ('n' || g) COLLATE "und-x-icu" AS name
                     FROM generate_series(0, 9999) g"""
         return [await cluster.create_database(f"many{n}", script.format(n)) for n in range(COUNT)]
 

@@ -27,6 +27,7 @@ _MAX_WHOLE_DIGITS = 131_072
 _MAX_SCALE = 16_383
 _MIN_QUOTIENT_DIGITS = 16
 _MAX_QUOTIENT_SCALE = 1000
+_FEW_ROWS = 64  # which Python sums sooner than a dozen kernels can be called
 _INT64_DIGITS = 19
 _NAN = Decimal("NaN")
 
@@ -83,6 +84,8 @@ def fit_together(a: pa.Array, b: pa.Array) -> bool:
 
 def total(vector: Vector, groups: Groups) -> Vector:
     """The sum of each group; NULL for one with no values."""
+    if len(vector.array) <= _FEW_ROWS:
+        return _total_in_python(vector, groups)
     if vector.type.kind in INTEGERS:
         integers = buffers.numbers(vector.array.cast(pa.int64()), np.int64)
         limbs, scale = [integers & 0xFFFFFFFF, integers >> 32], 0

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from asyncexec.nodes.base import Input, Node, Operator, check, check_each
+from asyncexec.nodes.fan_in import can_fan_in, fan_in
 from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.nodes.union import UnionColumns
 from asyncexec.runtime.channel import Channel
@@ -33,11 +34,17 @@ class Append(Operator):
     def details(self) -> str:
         return "" if self.concurrent else "in turn"
 
-    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+    def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        children = list(map(scope.below, self.children))
+        if self.concurrent and can_fan_in(children):
+            return fan_in(scope, children)
+        return self._in_tasks(scope, children)
+
+    async def _in_tasks(self, scope: Scope, children: list[Scope]) -> AsyncGenerator[Batch, None]:
         columns = UnionColumns(scope.site)
         ready: Channel[tuple[int, Batch]] = Channel()
         producers, inline = [], []
-        for position, child in enumerate(map(scope.below, self.children)):
+        for position, child in enumerate(children):
             # A task for a child that never waits would only cost time.
             if self.concurrent and child.site.waits:
                 producers.append(child.pump(ready, position))

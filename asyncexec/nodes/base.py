@@ -52,6 +52,7 @@ class Operator(Node):
     """A built-in node, which passes PostgreSQL's values on without loss."""
 
     _estimated_rows: float | None = None
+    _scanned_shards: tuple[str, ...] | None = None
 
     def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         """As `Node.batches`. A later batch may have more exact column types than an earlier one."""

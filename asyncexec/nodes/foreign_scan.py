@@ -89,7 +89,7 @@ class ForeignScan(Operator):
             query.strike_off_below(scope.site)
             return
         spool = Spool(query.space, scope.site.stats)
-        producer = self._start(scope, spool, writes)
+        producer = self.start(scope, spool, writes=writes)
         if writes:
             query.writes.append(producer)
         try:
@@ -102,6 +102,12 @@ class ForeignScan(Operator):
             if not writes:
                 await scope.stop([producer])
 
+    def is_plain(self, scope: Scope) -> bool:
+        """Whether running it is just `start`, and reading the spool whenever it has rows."""
+        query = scope.query
+        special = query.partial or scope.describe_only or query.leases.writable
+        return not special and query.environment.options.fetch_size is None
+
     def _how_to_run(self, shard: Shard) -> tuple[Settings, Description | None]:
         return shard.settings, None
 
@@ -112,7 +118,7 @@ class ForeignScan(Operator):
     def _may_be_left_out(self, scope: Scope) -> bool:
         return scope.query.partial
 
-    def _start(self, scope: Scope, spool: Spool, writes: bool) -> asyncio.Task[None]:
+    def start(self, scope: Scope, spool: Spool, *, writes: bool) -> asyncio.Task[None]:
         query, stats = scope.query, scope.site.stats
         options = query.environment.options
         shard = query.environment.shard_of(self)

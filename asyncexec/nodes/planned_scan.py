@@ -67,6 +67,9 @@ class PlannedScan(ForeignScan):
             scope.query.strike_off_below(scope.site)
             yield Batch.nulls(self.known.columns)
 
+    def is_plain(self, scope: Scope) -> bool:
+        return super().is_plain(scope) and self._may_have_rows(scope)
+
     def _may_have_rows(self, scope: Scope) -> bool:
         return not self.needs or any(
             all(rows.for_server(scope) for rows in needed) for needed in self.needs

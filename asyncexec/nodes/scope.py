@@ -121,6 +121,21 @@ class Scope:
         into.join()
         return self.feed(lambda batch: into.put((tag, batch)), into.leave)
 
+    def note_opened(self) -> None:
+        stats = self.site.stats
+        stats.loops += 1
+        if stats.opened_at is None:
+            stats.opened_at = perf_counter() - self.query.started_at
+
+    def note_batch(self, batch: Batch) -> None:
+        if batch.num_rows:
+            stats = self.site.stats
+            stats.rows += batch.num_rows
+            stats.batches += 1
+            stats.last_batch_at = perf_counter() - self.query.started_at
+            if stats.first_batch_at is None:
+                stats.first_batch_at = stats.last_batch_at
+
     def report(self, error: BaseException, pending_rows: bool = False) -> None:
         """An error is on its way up. If it is sure to end the query, do not wait long for it."""
         role = self.site.role
@@ -184,9 +199,7 @@ class Reader:
     async def __aenter__(self) -> Self:
         scope = self._scope
         node, stats = scope.site.node, scope.site.stats
-        stats.loops += 1
-        if stats.opened_at is None:
-            stats.opened_at = perf_counter() - scope.query.started_at
+        scope.note_opened()
         if scope.site.built_in and isinstance(node, Operator):
             self._batches = node.exact_batches(scope)
             return self
@@ -216,15 +229,8 @@ class Reader:
             except StopAsyncIteration:
                 self._exhausted = True
                 raise
-            now = perf_counter()
-            if batch.num_rows:
-                stats = self._scope.site.stats
-                stats.rows += batch.num_rows
-                stats.batches += 1
-                stats.last_batch_at = now - query.started_at
-                if stats.first_batch_at is None:
-                    stats.first_batch_at = stats.last_batch_at
-            if now - query.last_turn_at > _TURN_SECONDS:
+            self._scope.note_batch(batch)
+            if perf_counter() - query.last_turn_at > _TURN_SECONDS:
                 await asyncio.sleep(0)
                 query.last_turn_at = perf_counter()
             if batch.num_rows or batch.columns != self._columns:

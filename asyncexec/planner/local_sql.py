@@ -29,10 +29,8 @@ class LocalSql:
         self, context: Context, find: Callable[[Binding], tuple[tuple[str, ...], PgType]]
     ) -> None:
         self._find = find
-        self.args = [
-            Arg(n, t) if t.kind in (*NUMBERS, Kind.BOOL, Kind.TEXT) else None
-            for n, t in enumerate(context.parameters, 1)
-        ]
+        self._parameters = context.parameters
+        self.args: list[Arg | None] = []  # None for those that no text so far has used
 
     def text(self, value: Tree, computed: Callable[[Tree], str | None] = lambda _: None) -> str:
         """`computed` names the column in which a part of `value` is to be found already."""
@@ -67,8 +65,13 @@ class LocalSql:
         )
 
     def _parameter(self, held: object) -> str:
-        if not isinstance(held, Param) or self.args[held.number - 1] is None:
+        if not isinstance(held, Param):
             raise NeedsAServer
+        pg_type = self._parameters[held.number - 1]
+        if pg_type.kind not in (*NUMBERS, Kind.BOOL, Kind.TEXT):
+            raise NeedsAServer
+        self.args += [None] * (held.number - len(self.args))
+        self.args[held.number - 1] = Arg(held.number, pg_type)
         return f"${held.number}"
 
 

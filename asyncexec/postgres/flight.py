@@ -102,8 +102,6 @@ class Flight:
 
     def receive(self, kind: int, body: bytes) -> None:
         self.bytes_received += len(body) + 5
-        if kind in messages.UNREMARKABLE:
-            return
         if kind == messages.ERROR:
             at = self.steps[self._position] if self._position < len(self.steps) else None
             self.error = ServerError(messages.read_error(body), at)

@@ -54,6 +54,7 @@ class Lease:
         self.slot: Server | None = None
         self.awaits_slot = False
         self.unawaited = False  # its query may end before it has been returned
+        self.answered = False  # known once it has been returned
         self.claims = 0
         self.quiet_since = perf_counter()
         self.contention = Signal()
@@ -79,10 +80,6 @@ class Lease:
     def contended(self) -> bool:
         """Whether someone waits for what it holds."""
         return bool(self.pool.waiters or (self.slot and self.slot.contended)) or crowd().wants(self)
-
-    @property
-    def answered(self) -> bool:
-        return self._transaction is not None and self._transaction.answered
 
     def claim(self) -> None:
         assert not self.returned.done()
@@ -241,6 +238,8 @@ class Lease:
             # Nobody waits for the end of a read: the next lease's flight queues behind it.
             transaction.roll_back()
             self._endpoint.keep(transaction.connection)
+            # A cycle left here would be the garbage collector's work, for every scan.
+            self.answered, self._transaction = transaction.answered, None
         self._release_slot()
         self.pool.release(self)
         if self._deadline is not None:

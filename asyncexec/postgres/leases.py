@@ -49,6 +49,10 @@ class Need:
         return self.scans > 1 or self.repeated
 
 
+def is_inside_a_plan() -> bool:
+    return _enclosing.get() is not None
+
+
 def crowded_server(pools: Iterable[Pool]) -> Server | None:
     """One whose host_connections would not let a query hold all of `pools`."""
     counts = Counter(pool.primary.server for pool in pools)
@@ -230,6 +234,7 @@ class Leases:
             for _ in range(count):
                 self._leases[pool].drop()
         returning = [one.returned for one in self._all() if not (one.claims or one.unawaited)]
+        self._leases = {}
         if pending := [returned for returned in returning if not returned.done()]:
             await asyncio.wait(pending)
 

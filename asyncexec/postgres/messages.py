@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 # Replies.
@@ -103,6 +104,7 @@ def read_parameter_description(body: bytes) -> tuple[int, ...]:
     return struct.unpack(f"!{int.from_bytes(body[:2])}I", body[2:])
 
 
+@lru_cache(maxsize=256)
 def read_row_description(body: bytes) -> tuple[Field, ...]:
     fields = []
     offset = 2

@@ -89,6 +89,8 @@ def _refusal(value: object, pg_type: PgType, number: int, reason: str) -> PlanEr
 
 
 def _write(value: object, pg_type: PgType) -> str | None:
+    if type(value) is str or (type(value) is int and abs(value) < 1 << 63):
+        return str(value)
     if isinstance(value, np.generic | np.ndarray):
         # In nanoseconds, NumPy would give a bare integer.
         temporal = value.dtype.kind in "mM"

@@ -15,6 +15,7 @@ from asyncexec.postgres.latencies import Latencies
 from asyncexec.postgres.oids import TypeNames
 from asyncexec.runtime.stats import PoolStats
 from asyncexec.runtime.tasks import Signal
+from asyncexec.runtime.turnstile import Turnstile
 
 _CLOSE_SECONDS = 2.0
 _ranks = count()
@@ -46,6 +47,8 @@ class Pool:
         self.cannot_lock: set[int] = set()  # the hashes of some statements that LOCK TABLE
         self.holders: set[Holder] = set()
         self.waiters: OrderedDict[Holder, float] = OrderedDict()  # since when
+        # Where calls wait, at no cost, while enough scans are waiting already to keep it busy.
+        self.lobby = Turnstile(lambda: len(self.waiters) < self.size)
         self.totals = PoolStats(self.dsn.label, size)
         self._released = Signal()
         self._turn = 0
@@ -54,6 +57,12 @@ class Pool:
     def failing(self) -> bool:
         """Whether a read would fail at once."""
         return all(endpoint.breaker.open for endpoint in self.endpoints)
+
+    @property
+    def backlog(self) -> int:
+        """How many would be ahead of a new call, if it should wait in the lobby; else 0."""
+        waiting = len(self.waiters)
+        return waiting + len(self.lobby) if waiting >= self.size or self.lobby else 0
 
     def candidates(self, *, writes: bool) -> Sequence[Endpoint]:
         """In the order in which to try them. The replicas take turns to be first."""
@@ -102,6 +111,7 @@ class Pool:
     def _stop_waiting(self, holder: Holder) -> None:
         if self.waiters and (since := self.waiters.pop(holder, None)) is not None:
             self.note_wait(since)
+            self.lobby.poke()
 
     def _grant(self, holder: Holder) -> None:
         self._stop_waiting(holder)

@@ -39,7 +39,7 @@ class Pools:
         return replace(
             pool.totals,
             in_use=len(places) - stalled,
-            waiting=len(pool.waiters) + stalled,
+            waiting=len(pool.waiters) + len(pool.lobby) + stalled,
             idle=sum(len(endpoint.idle) for endpoint in pool.endpoints),
             connections_opened=sum(endpoint.opened for endpoint in pool.endpoints),
             failing=[e.dsn.label for e in pool.endpoints if e.breaker.open],

@@ -327,6 +327,7 @@ class Scan:
         try:
             await flight.done
         finally:
+            self._flight = None
             again = flight.ignored and flight.lost is None
             self._transaction.abandon(flight)
             self._record(flight, queued_at)

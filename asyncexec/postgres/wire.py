@@ -117,6 +117,8 @@ class Wire(asyncio.Protocol):
                 self.abort(ConnectionResetError(messages.read_error(body).get("M", "no reason")))
         elif kind == messages.READY:
             self._finish_first(body)
+        elif kind in messages.UNREMARKABLE:
+            self.flights[0].bytes_received += len(body) + 5
         else:
             self.flights[0].receive(kind, body)
 

@@ -26,7 +26,10 @@ class Spool:
     """
 
     def __init__(
-        self, space: Space, stats: NodeStats, on_change: Callable[[], None] = lambda: None
+        self,
+        space: Space,
+        stats: NodeStats,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self.on_change = on_change
         self.reader_waiting = False
@@ -36,8 +39,8 @@ class Spool:
         self._entries: deque[tuple[Batch | asyncio.Future[Extent], int]] = deque()
         self._unwritten = 0
         self._write_error: BaseException | None = None
-        self._ended = False
-        self._error: BaseException | None = None
+        self.ended = False
+        self.error: BaseException | None = None
         self._arrived = Signal()
 
     @property
@@ -54,7 +57,7 @@ class Spool:
         return self._unwritten >= _MAX_UNWRITTEN_BATCHES
 
     def put(self, batch: Batch) -> None:
-        if self._ended:
+        if self.ended:
             return
         if self._write_error is not None:
             raise self._write_error
@@ -72,15 +75,15 @@ class Spool:
 
     def end(self, error: BaseException | None = None) -> None:
         """Take no more. The reader gets what is here, and then `error` if there is one."""
-        if not self._ended:
-            self._ended, self._error = True, error
+        if not self.ended:
+            self.ended, self.error = True, error
             self._arrived.notify()
 
     def discard(self, error: BaseException | None = None) -> None:
         """Drop what is here and whatever is put later."""
         self._release(self._holding.nbytes)
         self._entries.clear()
-        self._error = self._error or error
+        self.error = self.error or error
         self.end(error)
         self.on_change()
 
@@ -101,8 +104,8 @@ class Spool:
                 self._release(size)
                 self.on_change()
                 return entry
-            if self._ended:
-                raise self._error or StopAsyncIteration
+            if self.ended:
+                raise self.error or StopAsyncIteration
             self.reader_waiting = True
             self.on_change()
             await self._arrived.wait()
