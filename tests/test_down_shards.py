@@ -7,7 +7,7 @@ import pytest
 import asyncexec
 from asyncexec.testing import Link
 from tests.sql_support import PLACED
-from tests.support import PATIENCE_SECONDS, eventually, first_column
+from tests.support import PATIENCE_SECONDS, eventually, first_column, our_tasks
 
 # Longer than a test's patience, so a query that waits for a silent shard fails its test.
 NEVER = {"connect_timeout": 600, "timeout": PATIENCE_SECONDS}
@@ -184,6 +184,14 @@ async def test_closing_ends_a_wait_for_the_catalog(behind_first, first):
         await waiting
 
 
+async def test_refreshes_do_not_pile_up_on_a_silent_shard(behind_first, first):
+    first.stall()
+    executor = await behind_first(refresh_interval=1e-6, **NEVER)
+    for _ in range(20):
+        assert await executor.fetchval("SELECT count(*) FROM countries") == 6
+    await eventually(lambda: len(our_tasks()) <= 4)  # two readings, each with its connecting
+
+
 async def test_many_silent_databases(connect, first, dsns):
     first.stall()
     silent = [first.dsn.replace("shard0", f"other{n}") for n in range(40)]
@@ -271,3 +279,19 @@ async def test_a_silent_discovery_server_delays_no_other_tenant(
 async def test_a_misconfigured_search_stops_connect(cluster, server):
     with pytest.raises(asyncexec.ShardUnavailable, match="does not exist"):
         await asyncexec.connect(discover={"dsn": cluster.dsn("misspelt"), "schemas": "*"})
+
+
+async def test_a_query_whose_transaction_is_lost_starts_again(
+    connect, new_database, session, server
+):
+    script = "CREATE TABLE a AS SELECT 1 AS n; CREATE TABLE b AS SELECT 2 AS n"
+    dsns = [await new_database(script) for _ in range(2)]
+    executor, admin = await connect(dsns), await session(dsns[0])
+    sql = "SELECT sum(n) FROM (SELECT sum(n) n FROM a UNION ALL SELECT sum(n) FROM b) t"
+    assert await executor.fetchval(sql) == 6
+    async with admin.transaction():
+        await admin.execute("LOCK b")
+        running = asyncio.create_task(executor.fetchval(sql))
+        await server.until_waiting(1, "relation")
+        await server.terminate()
+    assert await running == 6

@@ -108,11 +108,13 @@ class Inquiries:
     def _run_of(self, inquiry: Inquiry) -> _Run:
         if self._closed:
             raise ClosedError("the executor was closed")
-        for run in list(self._runs.get(inquiry.subject, [])):
-            if run.inquiry.edition != inquiry.edition:
-                self._expire(run)  # else a silent server would collect one for each refresh
-            elif not run.task.done():
+        runs = self._runs.get(inquiry.subject, [])
+        for run in runs:
+            if run.inquiry.edition == inquiry.edition and not run.task.done():
                 return run
+        # A silent server would collect one for each refresh. The oldest may be nearly connected.
+        for run in runs[1:]:
+            self._expire(run)
         new = _Run(inquiry, self._tasks.spawn(inquiry.run(), "inquiry"))
         self._runs.setdefault(inquiry.subject, []).append(new)
         new.task.add_done_callback(lambda _: self._forget(new))

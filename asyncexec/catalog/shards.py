@@ -1,5 +1,6 @@
 """The shards, and the pools that those with the same DSN share."""
 
+import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -126,6 +127,7 @@ class Shards:
             self._searched_at[name] = started
             _log.warning("could not discover shards: %s", error)
             raise
+        await asyncio.sleep(0)  # a thousand names take a while to read, and as long to build
         found = self._found | {name: [_spec_of(search, match) for match in names]}
         shards = self._build([*self._specs, *(s for n in self.searches for s in found.get(n, ()))])
         if shards != self.by_name:
