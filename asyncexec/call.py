@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
+from time import perf_counter
 from typing import TypeVar
 from weakref import WeakSet
 
 import pyarrow as pa
 
 from asyncexec import explain
-from asyncexec.catalog.health import Silent, Spare
+from asyncexec.admission import busiest_shard, wait_in_lobby
+from asyncexec.catalog.health import Spare
 from asyncexec.catalog.inquiries import Contacts, Inquiries
-from asyncexec.catalog.shards import Shard, Shards, UnknownShard, find_shard
+from asyncexec.catalog.shards import Shard, Shards, find_shard
 from asyncexec.errors import (
     ClosedError,
     Error,
     PlanError,
     QueryTimeout,
-    ShardError,
-    ShardUnavailable,
-    StaleCatalog,
+    listed,
 )
 from asyncexec.nodes import Append, ForeignScan, Limit, LocalScan, Node
 from asyncexec.nodes.direct import DirectRun
@@ -31,23 +32,19 @@ from asyncexec.nodes.select import Select
 from asyncexec.nodes.sites import Site
 from asyncexec.planner.planner import Planned, Planner
 from asyncexec.planner.survey import Attempt
-from asyncexec.postgres.retries import SnapshotLost
+from asyncexec.postgres.leases import is_inside_a_plan
+from asyncexec.recovery import NO_SUCH_DATABASE, Recovery
+from asyncexec.runtime.stats import QueryStats
+from asyncexec.runtime.telemetry import Span
+from asyncexec.runtime.turnstile import Turnstile
 from asyncexec.values.batch import Batch
 
 T = TypeVar("T")
 
-_NO_SUCH_DATABASE = "3D000"
-# What a statement can raise once a table, a schema or a database has changed under its plan.
-_STALE_STATES = ("42", "0A000", _NO_SUCH_DATABASE, "3F000")
-# A function, a type or a schema is missing.
-_UNDEFINED_STATES = ("42883", "42704", "3F000")
 # A refusal that waiting will not cure: a wrong user, password or database.
-_MISCONFIGURED_STATES = ("28", _NO_SUCH_DATABASE)
-_UNTRANSLATABLE = "22P05"
-# A migration that rolls through the shards can overtake one call several times.
-_MAX_REFRESHES = 12
-_MAX_RESTARTS = 2
-_MAX_LISTED_SHARDS = 20
+_MISCONFIGURED_STATES = ("28", NO_SUCH_DATABASE)
+
+_log = logging.getLogger("asyncexec.queries")
 
 
 class Shared:
@@ -58,6 +55,7 @@ class Shared:
         self.planner = Planner(shards)
         # All that closing has to stop.
         self.queries: WeakSet[Query | DirectRun | Inquiries] = WeakSet([shards.inquiries])
+        self.entrance = Turnstile()
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closing: asyncio.Task[None] | None = None
         self.undiscovered = bool(shards.options.discover)
@@ -85,6 +83,25 @@ class Shared:
         return everything if only is None else {name: find_shard(everything, name) for name in only}
 
 
+class _Report:
+    """A call's span, and its line in the log."""
+
+    __slots__ = ("_query", "_started_at", "span")
+
+    def __init__(self, query: Node | str) -> None:
+        self._query = query if isinstance(query, str) else f"({type(query).__name__})"
+        self._started_at = perf_counter()
+        self.span = Span("asyncexec.query", self._query)
+
+    def end(self, error: BaseException | None, stats: QueryStats | None = None) -> None:
+        rows = stats.rows if stats else 0
+        self.span.end(None if isinstance(error, ClosedError) else error, rows=rows)
+        if _log.isEnabledFor(logging.DEBUG):
+            outcome = type(error).__name__ if error else f"{rows} rows"
+            milliseconds = (perf_counter() - self._started_at) * 1000
+            _log.debug("%s after %.1f ms: %.500r", outcome, milliseconds, self._query)
+
+
 class Call:
     def __init__(
         self,
@@ -108,24 +125,42 @@ class Call:
         self.failures: Mapping[str, Error] = {}  # of the shards that the plan does without
         self._attempt = Attempt(partial=partial)
         self._planned: Planned | None = None
-        self._restarts = 0
-        self._cured: list[str] = []  # the errors after which the catalog was refreshed
+        self._recovery: Recovery | None = None
+        self._entered = self._repeatable = False
 
     async def plan(self) -> Node:
         plan, _ = await self._plan()
         return replace(plan, args=self._args) if isinstance(plan, Select) and self._args else plan
 
     async def start(self, *, unwrap_explain: bool = False) -> Query:
-        return await self._start(*await self._plan(), unwrap_explain)
+        report = _Report(self._query)
+        try:
+            with report.span.inside():
+                query = await self._start(*await self._plan(), unwrap_explain)
+        except BaseException as error:
+            report.end(error)
+            raise
+        query.supervisor.add_done_callback(lambda _: report.end(query.error, query.stats))
+        return query
 
     async def collect(self) -> tuple[Query | DirectRun, list[Batch]]:
+        report = _Report(self._query)
+        try:
+            with report.span.inside():
+                query, batches = await self._collect()
+        except BaseException as error:
+            report.end(error)
+            raise
+        report.end(None, query.stats)
+        return query, batches
+
+    async def _collect(self) -> tuple[Query | DirectRun, list[Batch]]:
         while True:
             plan, analyze = await self._plan()
             query: Query | DirectRun
-            environment = self._environment()
             plain = analyze is None and not (self._partial or self._deadline)
             spares: Sequence[Spare] = ()
-            if plain and (direct := DirectRun.of(plan, environment, self._args)):
+            if plain and (direct := DirectRun.of(plan, self._environment(), self._args)):
                 self._shared.check_usable()
                 self._shared.queries.add(query := direct)
                 if self.first_row_only:
@@ -149,17 +184,23 @@ class Call:
         if analyze is not None and not unwrap_explain:
             lines = (await self.explain(analyze)).split("\n")
             plan = LocalScan(pa.table({"QUERY PLAN": lines}))
+        environment = self._environment()
+        # A partial answer can do without the shard, and a plan's own query can borrow from it.
+        if not (self._partial or is_inside_a_plan()):
+            if busy := busiest_shard(plan, environment.shards):
+                await self._in_time(wait_in_lobby(busy), f"waiting for {busy.name}")
         if self.first_row_only and not unwrap_explain:
             plan = Limit(plan, 1)
         self._shared.check_usable()
         query = Query(
             plan,
-            self._environment(),
+            environment,
             args=self._args,
             deadline=self._deadline,
             partial=self._partial,
         )
         self._shared.queries.add(query)
+        self._repeatable = query.repeatable
 
         def give_up(silence: Error) -> None:
             if query.columns is None:  # else rows may have been read, and it cannot start again
@@ -189,71 +230,21 @@ class Call:
 
     async def recover(self, error: Error) -> None:
         """Return if starting again may help; else raise `error`."""
-        is_sql = isinstance(self._query, str) and not self.on_each_shard
-        if isinstance(error, UnknownShard):
-            cured = bool(self._shared.shards.options.discover) and self._refresh_for(error)
-        else:
-            cured = is_sql and (self._is_stale(error) or self._can_work_around(error))
-        if not cured:
-            views = self._planned.plan.expanded_views if self._planned else ()
-            if error.sqlstate == "42501" and views and isinstance(error, ShardError):
-                error.hint = (
-                    f'The view "{views[0]}" spans shards, so it is expanded, '
-                    "which needs privileges on its tables."
-                )
+        shared, query = self._shared, self._query
+        if isinstance(error, ClosedError):
             raise error
+        shared.check_usable()
 
-    def _is_stale(self, error: Error) -> bool:
-        is_syntax = error.position is not None and error.shard is None
-        if is_syntax or not (error.sqlstate or "").startswith(_STALE_STATES):
-            return False
-        self._attempt.reads_every_shard |= error.sqlstate in _UNDEFINED_STATES
-        return self._refresh_for(error)
+        def forget() -> None:
+            if isinstance(query, str):
+                shared.planner.forget(query, self._only)
 
-    def _refresh_for(self, error: Error) -> bool:
-        """Unless that has failed to cure the same error before."""
-        planner, attempt, planned = self._shared.planner, self._attempt, self._planned
-        repeated = error.message in self._cured and not isinstance(error, StaleCatalog)
-        if repeated or len(self._cured) >= _MAX_REFRESHES:
-            return False
-        if isinstance(self._query, str):
-            planner.forget(self._query, self._only)
-        attempt.shards_are_listed = False
-        if not self._cured and planned and planned.catalog_made_at < planner.catalog.made_at:
-            self._cured.append("")  # under load, the first call to notice refreshes for the rest
-            return True
-        self._cured.append(error.message)
-        self._shared.check_usable()
-        planner.refresh(keep_plans=True)
-        attempt.names_are_fresh = True
-        return True
-
-    def _can_work_around(self, error: Error) -> bool:
-        """By planning without the shard. The planner raises the error again if it cannot."""
-        shards, attempt, planned = self._shared.shards, self._attempt, self._planned
-        shard = shards.by_name.get(error.shard or "")
-        if shard is None or shard.name in attempt.down:
-            return False
-        if planned and planned.volatile and shards.options.writable:
-            return False  # it may have written
-        if error.sqlstate == _UNTRANSLATABLE and attempt.sends_rows_to_shards:
-            attempt.sends_rows_to_shards = False  # its encoding lacks another shard's character
-            return True
-        if isinstance(error, Silent):
-            return True
-        if isinstance(error, SnapshotLost) and self._restarts < _MAX_RESTARTS:
-            self._restarts += 1  # only a connection is lost, so the shard stays in
-            return True
-        if isinstance(error, ShardUnavailable):
-            shards.health.distrust(shard.pool)
-            lost = [name for name, other in shards.by_name.items() if other.pool is shard.pool]
-            attempt.note_failure(lost, error)
-            return True
-        relied_on = self._partial and planned and shard.name in planned.plan.relies_on
-        if relied_on and isinstance(error, ShardError):
-            attempt.note_failure([shard.name], error)
-            return len(attempt.down) <= _MAX_REFRESHES  # the fault may be the statement's
-        return False
+        if self._recovery is None:
+            self._recovery = Recovery(shared.shards, shared.planner, self._attempt, forget)
+        if isinstance(query, str) and not self.on_each_shard:
+            self._recovery.for_sql(error, self._planned)
+        else:
+            self._recovery.for_a_plan(error, repeatable=self._repeatable)
 
     async def _plan(self) -> tuple[Node, bool | None]:
         """With whether it is EXPLAIN ANALYZE; None if it is no EXPLAIN."""
@@ -261,6 +252,11 @@ class Call:
         shared.check_usable()
         if self._timeout is not None and self._deadline is None:
             self._deadline = Deadline(self._timeout)
+        if not self._entered:
+            self._entered = True
+            if not shared.entrance.try_pass():
+                await self._in_time(shared.entrance.wait(), "waiting behind other calls")
+                shared.check_usable()
         if shared.planner.expired:
             shared.planner.refresh()
         while True:
@@ -308,7 +304,7 @@ class Call:
                 raise next(iter(self.failures.values()))
         return self._shared.view(self._only)
 
-    async def _in_time(self, work: Awaitable[T]) -> T:
+    async def _in_time(self, work: Awaitable[T], doing: str = "while it was being planned") -> T:
         if self._deadline is None:
             return await work
         self._attempt.awaited.clear()
@@ -316,11 +312,9 @@ class Call:
             async with asyncio.timeout(self._deadline.remaining):
                 return await work
         except TimeoutError:
-            message = f"the query timed out after {self._timeout:g} s, while it was being planned"
+            message = f"the query timed out after {self._timeout:g} s, {doing}"
             if awaited := sorted(set(self._attempt.awaited)):
-                more = len(awaited) - _MAX_LISTED_SHARDS
-                message += f", waiting for {', '.join(awaited[:_MAX_LISTED_SHARDS])}"
-                message += f" and {more} more" if more > 0 else ""
+                message += f", waiting for {listed(awaited)}"
             raise QueryTimeout(message, sqlstate="57014") from None
 
     def _environment(self) -> Environment:

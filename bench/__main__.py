@@ -13,7 +13,18 @@ from asyncexec.testing import Cluster
 from bench.fixtures import Fixtures
 from bench.harness import Report
 
-SUITES = ("reading", "overlap", "latency", "memory", "sql", "joins", "spilling", "tpch", "load")
+SUITES = (
+    "reading",
+    "overlap",
+    "latency",
+    "memory",
+    "sql",
+    "joins",
+    "spilling",
+    "tpch",
+    "load",
+    "tenants",
+)
 
 
 async def run(cluster, suites, report):

@@ -271,3 +271,30 @@ async def test_a_join_larger_than_the_limit_is_finished_a_batch_at_a_time(connec
     )
     result = await checked(await connect(large[1:], memory_limit="1MB", **KEYS), whole, sql)
     assert result.stats.spilled_bytes and ran(result, "Evaluate")[0].loops > 10
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT coalesce((SELECT max(id) FROM products), (SELECT max(title::int) FROM products))",
+        "SELECT sum((SELECT id FROM products p WHERE p.id = 9 / (e.id - 1))) FILTER (WHERE id > 1) "
+        "FROM edges e",
+        "SELECT (SELECT sum(product_id * 100000000) FROM orders WHERE product_id = c.id) "
+        "FROM customers c WHERE c.id < 4",
+        "SELECT (SELECT 1 / (count(*) - 90) FROM products) FROM edges",
+    ],
+    ids=["coalesce", "filter", "overflow", "a real error"],
+)
+async def test_an_error_counts_only_if_postgresql_would_reach_it(connect, oracle, sql):
+    await assert_agrees(without_rules(await connect(**PLACED), *forcing("hash_join")), oracle, sql)
+
+
+async def test_partial_never_takes_a_replicated_table_for_empty(connect, link, dsns):
+    wire = await link(dsns[0])
+    executor = await connect([wire.dsn, *dsns[1:]], **PLACED)
+    sql = "SELECT count(*) FROM countries k LEFT JOIN customers c ON c.country = k.code"
+    await executor.run(sql, partial=True)
+    await wire.__aexit__()
+    result = await executor.run(sql, partial=True)
+    assert result.rows() == await executor.only("s1", "s2").fetch(sql)
+    assert list(result.failures) == ["s0"]

@@ -13,7 +13,7 @@ import asyncexec
 from asyncexec.nodes import Append, ForeignScan
 from asyncexec.runtime import telemetry
 from tests.sql_support import CORPUS, PLACED, assert_agrees
-from tests.support import PassThrough, eventually, first_column, series
+from tests.support import SLEEP, PassThrough, eventually, first_column, series
 
 COUNT = 12
 
@@ -229,3 +229,20 @@ async def test_spans(executor, monkeypatch):
     assert [query.status.is_ok for query in queries] == [True, True, False]
     assert scans[2][0].attributes["db.response.status_code"] == "22012"
     assert not any("secret" in span.to_json() for span in spans)
+
+
+async def test_a_crowd_of_callers_is_served_in_order_and_can_time_out(connect, server):
+    executor = await connect(pool_size=1)
+    blocker = asyncio.create_task(executor.run(ForeignScan("s0", SLEEP)))
+    await server.until_waiting(1)
+    plan = ForeignScan("s0", "SELECT clock_timestamp()")
+    callers = [asyncio.create_task(executor.fetchval(plan)) for _ in range(60)]
+    await eventually(lambda: executor.stats().pools[0].waiting == 60)
+    assert executor.stats().running_queries < 20
+    with pytest.raises(asyncexec.QueryTimeout, match="waiting for s0"):
+        await executor.run(plan, timeout=0.05)
+    assert first_column(await executor.run(series(1, 1, "s1"))) == [1]
+    callers.pop(40).cancel()
+    blocker.cancel()
+    served = await asyncio.gather(*callers)
+    assert served == sorted(served)

@@ -106,6 +106,8 @@ class Query:
         self.aided = open_ended or any(isinstance(s.node, LocalScan) and s.waits for s in sites)
         only_reads = not open_ended and all(scan.only_reads for _, scan in scans)
         writable = environment.options.writable and not only_reads
+        # Whether running it again can do no harm.
+        self.repeatable = not (self.aided or writable)
         self.leases = Leases(
             self._survey(scans, writable),
             open_ended=open_ended,

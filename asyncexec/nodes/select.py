@@ -3,13 +3,11 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
-from asyncexec.errors import PlanError, StaleCatalog
+from asyncexec.errors import PlanError, StaleCatalog, listed
 from asyncexec.nodes.base import Input, Node, Operator
 from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Column, Columns
-
-_MAX_LISTED_SHARDS = 20
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,8 @@ class Select(Operator):
 
     def details(self) -> str:
         notes = {"pruned": self.pruned, "without": self.left_out}
-        listed = (f"; {what} {_list(shards)}" for what, shards in notes.items() if shards)
-        return ", ".join(self.names) + "".join(listed)
+        parts = (f"; {what} {listed(shards)}" for what, shards in notes.items() if shards)
+        return ", ".join(self.names) + "".join(parts)
 
     def check_args(self, args: Sequence[object]) -> None:
         if len(args) != self.parameter_count:
@@ -78,8 +76,3 @@ class Select(Operator):
         for shard in self.relies_on:
             if failure := scope.query.failures.get(shard):
                 raise failure
-
-
-def _list(shards: Sequence[str]) -> str:
-    more = len(shards) - _MAX_LISTED_SHARDS
-    return ", ".join(shards[:_MAX_LISTED_SHARDS]) + (f" and {more} more" if more > 0 else "")

@@ -59,6 +59,7 @@ class Context:
         self.columns: Columns = ()
         self.args: Sequence[object] | None = args  # of the first call, to estimate by
         self.sharing = Sharing()
+        self.hasty = False  # a subquery is run before it is known to be needed
         self.spare_plans_left = _MAX_SPARE_PLANS
         self.home = self._choose_home(roster.hosts)
         chosen = self.options.evaluator

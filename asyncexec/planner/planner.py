@@ -20,7 +20,7 @@ from asyncexec.planner.binder import bind
 from asyncexec.planner.bound import SHARD, Bound
 from asyncexec.planner.context import Context
 from asyncexec.planner.guards import guard
-from asyncexec.planner.reduce import Reducer
+from asyncexec.planner.reduce import RULES, Reducer
 from asyncexec.planner.statements import Parsed, read_statement
 from asyncexec.planner.survey import Attempt, Findings, Relisted, Survey
 from asyncexec.planner.turns import give_a_turn
@@ -45,6 +45,7 @@ class Planned(NamedTuple):
     spare_names: frozenset[str]
     trusted: frozenset[Pool]  # chosen where others would have done, while they were in no doubt
     volatile: bool
+    hasty: bool  # it runs a subquery before it is known to be needed
 
 
 @dataclass
@@ -128,7 +129,7 @@ class Planner:
         self, key: _Key, entry: _Entry, variant: object, attempt: Attempt
     ) -> Planned | None:
         planned = entry.plans.get(variant)
-        if planned is None or not attempt.sends_rows_to_shards:
+        if planned is None or not attempt.sends_rows_to_shards or attempt.gathers_everything:
             return None
         if not planned.trusted.isdisjoint(self._shards.health.distrusted):
             return None
@@ -199,7 +200,8 @@ class Planner:
                 await survey.read(evaluator.shards, attempt)
                 continue
             self._catch_up()
-            if conventions is self._conventions and self._may_keep(key, entry):
+            lasts = conventions is self._conventions and not attempt.gathers_everything
+            if lasts and self._may_keep(key, entry):
                 self._keep(key, entry, variant, planned)
             return planned, findings.failures
 
@@ -222,6 +224,8 @@ class Planner:
             disabled.add("fuse_schemas")  # a fused statement would fail for all its tenants at once
         if not attempt.sends_rows_to_shards:
             disabled.add("send_rows")
+        if attempt.gathers_everything:
+            disabled.update(set(RULES) - {"push_down_filters", "fuse_schemas"})
         context = Context(catalog, roster, bound, disabled, entry.descriptions, args, attempt)
         async with self._shards.health.watching(roster.spares):
             await context.check()
@@ -267,6 +271,7 @@ class Planner:
             frozenset(spare.shard.name for spare in roster.spares),
             chosen - self._shards.health.distrusted,
             bound.volatile,
+            context.hasty and context.options.evaluator is not False,
         )
 
 

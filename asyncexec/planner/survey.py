@@ -34,6 +34,7 @@ class Attempt(Contacts):
     shards_are_listed: bool = False  # discovery has been waited for
     reads_every_shard: bool = False  # a type or a function may be on some shards only
     sends_rows_to_shards: bool = True
+    gathers_everything: bool = False  # so that PostgreSQL decides what is evaluated
     unknown_names: Sequence[str] = ()  # that `_shard` is compared with
 
 

@@ -1,7 +1,7 @@
 """OpenTelemetry spans, if the application has that package."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from asyncexec.errors import Error
@@ -30,14 +30,13 @@ class Span:
                 text = sql and sql[:_MAX_SQL_CHARS]
                 self._set({"db.system.name": "postgresql", "db.query.text": text})
                 self._set({"asyncexec.shard": shard})
+            elif not self._span.get_span_context().is_valid:
+                self._span = None  # tracing is not set up
 
-    @contextmanager
-    def inside(self) -> Iterator[None]:
+    def inside(self) -> AbstractContextManager[object]:
         if self._span is None:
-            yield
-            return
-        with trace.use_span(self._span, record_exception=False, set_status_on_exception=False):
-            yield
+            return nullcontext()
+        return trace.use_span(self._span, record_exception=False, set_status_on_exception=False)
 
     def end(self, error: BaseException | None, **figures: float) -> None:
         span = self._span

@@ -28,6 +28,8 @@ class Subqueries:
     async def add_all(self, conditions: list[Tree]) -> None:
         """Gives the graph its conditions, and leaves it no such subquery outside its late parts."""
         graph = self._graph
+        parts = [conditions, graph.top, [unit.on for unit in graph.units]]
+        self._context.hasty |= bool(graph.lateral or graph.spanning_subqueries(parts))
         plain = [part for part in conditions if not graph.spanning_subqueries(part)]
         for condition in plain:  # first, since they show which tables are joined by their keys
             graph.add(condition)
