@@ -284,14 +284,15 @@ async def test_a_misconfigured_search_stops_connect(cluster, server):
 async def test_a_query_whose_transaction_is_lost_starts_again(
     connect, new_database, session, server
 ):
-    script = "CREATE TABLE a AS SELECT 1 AS n; CREATE TABLE b AS SELECT 2 AS n"
+    script = """CREATE TABLE t AS SELECT 1 AS n; CREATE FUNCTION gate(int8) RETURNS int8
+                LANGUAGE sql AS 'SELECT $1 FROM pg_advisory_xact_lock_shared(7)'"""
     dsns = [await new_database(script) for _ in range(2)]
-    executor, admin = await connect(dsns), await session(dsns[0])
-    sql = "SELECT sum(n) FROM (SELECT sum(n) n FROM a UNION ALL SELECT sum(n) FROM b) t"
-    assert await executor.fetchval(sql) == 6
+    executor, admin = await connect(dsns, trusted_functions=["gate"]), await session(dsns[0])
+    sql = "SELECT count(*) FROM t WHERE gate(n) <= (SELECT sum(n) FROM t)"
     async with admin.transaction():
-        await admin.execute("LOCK b")
+        await admin.execute("SELECT pg_advisory_xact_lock(7)")
         running = asyncio.create_task(executor.fetchval(sql))
-        await server.until_waiting(1, "relation")
-        await server.terminate()
-    assert await running == 6
+        await server.until_waiting(1, "advisory")  # in its second visit to that shard
+        [waiting] = [b for b in await server.backends() if b["wait_event"] == "advisory"]
+        await admin.execute("SELECT pg_terminate_backend($1, 5000)", waiting["pid"])
+    assert await running == 2
