@@ -93,3 +93,15 @@ async def test_tls_with_backpressure_and_a_cancel(connect, tls_cluster):
     with pytest.raises(asyncexec.QueryTimeout):
         await executor.run(ForeignScan("s0", SLEEP), timeout=0.05)
     assert (await executor.run(state)).rows() == before
+
+
+async def test_a_connect_that_is_cancelled_at_any_turn_leaves_no_error(connect):
+    """The fixture fails a test whose loop has reported one."""
+    for turns in range(30):
+        executor = await connect()
+        task = asyncio.create_task(executor.run(ForeignScan("s0", "SELECT pg_sleep(9)::text")))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task

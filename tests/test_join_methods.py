@@ -10,7 +10,7 @@ import uvloop
 import asyncexec
 from asyncexec.catalog.hashing import hash_remainder
 from asyncexec.planner.joins import batches, build
-from asyncexec.planner.reduce import JOIN_METHODS
+from asyncexec.planner.reduce import JOIN_METHODS, RULES
 from tests.sql_support import (
     PLACED,
     assert_agrees,
@@ -298,3 +298,8 @@ async def test_partial_never_takes_a_replicated_table_for_empty(connect, link, d
     result = await executor.run(sql, partial=True)
     assert result.rows() == await executor.only("s1", "s2").fetch(sql)
     assert list(result.failures) == ["s0"]
+
+
+async def test_a_subquery_that_is_grouped_by_is_gathered_once(connect, oracle):
+    [sql] = [sql for sql in QUERIES if "GROUP BY (SELECT" in sql]
+    await assert_agrees(without_rules(await connect(**PLACED), *RULES), oracle, sql)

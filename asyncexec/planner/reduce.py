@@ -5,12 +5,21 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 
-from asyncexec.errors import ShardError, UnsupportedError
+from asyncexec.errors import PlanError, ShardError, UnsupportedError
 from asyncexec.nodes.append import Append
 from asyncexec.nodes.evaluate import Evaluate
 from asyncexec.nodes.in_batches import InBatches
+from asyncexec.nodes.sites import Site
 from asyncexec.planner import tenants
-from asyncexec.planner.bound import Binding, TableSource, bindings, is_closed, tables_in
+from asyncexec.planner.bound import (
+    Binding,
+    TableSource,
+    bindings,
+    has_note,
+    is_closed,
+    signature,
+    tables_in,
+)
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.namespace import bound_column
@@ -142,27 +151,25 @@ class Reducer:
         return context.places.with_subqueries(candidate.rows, clauses) is None
 
     async def _untangle(self, query: Tree, final: bool, outermost: bool) -> Tree | None:
+        """None if its tables have to be gathered after all."""
         context = self._context
         try:
-            if "withClause" in query:
-                inlined = context.allows("inline_ctes") and await inline_ctes(
-                    context, query, self.plan
-                )
-                return (
-                    await self._reduce(inlined, final=final, outermost=outermost)
-                    if inlined
-                    else None
-                )
-            piece = await plan_joins(context, query, self.plan, self._evaluate)
-        except NeedsAServer:
-            return None
-        except ShardError as error:
+            if "withClause" not in query:
+                piece = await plan_joins(context, query, self.plan, self._evaluate)
+                Site.of(piece.node)  # which refuses one that is too deep
+                sendable = final or _can_be_sent(piece)
+                return as_query(piece, query["_block"].names) if sendable else None
+            if context.allows("inline_ctes"):
+                if inlined := await inline_ctes(context, query, self.plan):
+                    return await self._reduce(inlined, final=final, outermost=outermost)
+        except (NeedsAServer, UnsupportedError):
+            pass  # gathering may not need what could not be sent, and refuses if it does
+        except (ShardError, PlanError) as error:
             # The shard that a part would be sent to may lack one of its types or functions.
-            if not (error.sqlstate or "").startswith(("42", "3F")):
+            if not (error.sqlstate or "").startswith(("42", "3F", "54001")):
                 raise
             _log.debug("gathering the tables of a join, because: %s", error)
-            return None
-        return as_query(piece, query["_block"].names) if final or _can_be_sent(piece) else None
+        return None
 
     async def _reduce_brought(self, query: Tree, item: Tree) -> Tree:
         """For a query over rows that are here: by the kernels, or else a batch at a time."""
@@ -247,10 +254,20 @@ class Reducer:
                 return {kind: await self._reduce_parts(fields, False)}
             return {kind: await self._reduce(fields, outermost=outermost)}
 
-        results = await together(replacement(*part) for part in found)
-        by_identity = {
-            id(fields): result for (_, fields), result in zip(found, results, strict=True)
-        }
+        # Equal subqueries must stay equal, or GROUP BY would not know its own expression.
+        links = walk(query, lambda kind, _: kind != "SelectStmt")
+        twins = {id(f["subselect"]["SelectStmt"]) for kind, f in links if kind == "SubLink"}
+        keys = [
+            signature(fields)
+            if id(fields) in twins and not has_note(fields, "_volatile")
+            else id(fields)
+            for _, fields in found
+        ]
+        parts = dict(zip(keys, found, strict=True))
+        results = dict(
+            zip(parts, await together(replacement(*p) for p in parts.values()), strict=True)
+        )
+        by_identity = {id(f): results[key] for (_, f), key in zip(found, keys, strict=True)}
         reduced: Tree = transform(query, lambda _, fields: by_identity.get(id(fields)))
         return reduced
 

@@ -33,6 +33,21 @@ class _Handover(asyncpg.Connection):
         self.protocol, self.transport, _, self.address, _, self.parameters = args
 
 
+class _TidyLoop:
+    """The running loop. If it is cancelled as it connects, asyncpg fails a future and drops it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+    def create_future(self) -> asyncio.Future[Any]:
+        future = self._loop.create_future()
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return future
+
+
 class Backend:
     """A server process. asyncpg opened the connection to it, and `wire` now reads it."""
 
@@ -75,7 +90,7 @@ class Backend:
         try:
             connection = await _internals._connect_addr(
                 addr=address,
-                loop=asyncio.get_running_loop(),
+                loop=_TidyLoop(),
                 params=parameters,
                 config=_NO_STATEMENT_CACHE,
                 connection_class=_Handover,
@@ -118,7 +133,7 @@ class Backend:
         with suppress(ConnectionResetError):  # some servers answer by resetting
             async with asyncio.timeout(self._timeout):
                 await _internals._cancel(
-                    loop=asyncio.get_running_loop(),
+                    loop=_TidyLoop(),
                     addr=address,
                     params=connection.parameters._replace(
                         ssl=context, sslmode=_internals.SSLMode.require
