@@ -22,6 +22,7 @@ from asyncexec.errors import (
     Error,
     PlanError,
     QueryTimeout,
+    ShardTimeout,
     listed,
 )
 from asyncexec.nodes import Append, ForeignScan, Limit, LocalScan, Node
@@ -136,7 +137,7 @@ class Call:
         report = _Report(self._query)
         try:
             with report.span.inside():
-                query = await self._start(*await self._plan(), unwrap_explain)
+                query = await self._start(*await self._plan_to_run(), unwrap_explain)
         except BaseException as error:
             report.end(error)
             raise
@@ -156,7 +157,7 @@ class Call:
 
     async def _collect(self) -> tuple[Query | DirectRun, list[Batch]]:
         while True:
-            plan, analyze = await self._plan()
+            plan, analyze = await self._plan_to_run()
             query: Query | DirectRun
             plain = analyze is None and not (self._partial or self._deadline)
             spares: Sequence[Spare] = ()
@@ -184,17 +185,12 @@ class Call:
         if analyze is not None and not unwrap_explain:
             lines = (await self.explain(analyze)).split("\n")
             plan = LocalScan(pa.table({"QUERY PLAN": lines}))
-        environment = self._environment()
-        # A partial answer can do without the shard, and a plan's own query can borrow from it.
-        if not (self._partial or is_inside_a_plan()):
-            if busy := busiest_shard(plan, environment.shards):
-                await self._in_time(wait_in_lobby(busy), f"waiting for {busy.name}")
         if self.first_row_only and not unwrap_explain:
             plan = Limit(plan, 1)
         self._shared.check_usable()
         query = Query(
             plan,
-            environment,
+            self._environment(),
             args=self._args,
             deadline=self._deadline,
             partial=self._partial,
@@ -261,9 +257,37 @@ class Call:
             shared.planner.refresh()
         while True:
             try:
-                return await self._in_time(self._plan_once())
+                planning = self._plan_without_the_slow if self._partial else self._plan_once
+                return await self._in_time(planning())
             except Error as error:
                 await self.recover(error)
+
+    async def _plan_to_run(self) -> tuple[Node, bool | None]:
+        plan, analyze = await self._plan()
+        # A partial answer can do without the shard, and a plan's own query can borrow from it.
+        if analyze is not False and not (self._partial or is_inside_a_plan()):
+            if busy := busiest_shard(plan, self._view()):
+                await self._in_time(wait_in_lobby(busy), f"waiting for {busy.name}")
+        return plan, analyze
+
+    async def _plan_without_the_slow(self) -> tuple[Node, bool | None]:
+        """Shards that keep it waiting for half the time left are left out, unless all do."""
+        attempt = self._attempt
+        while self._deadline is not None:
+            try:
+                async with asyncio.timeout(self._deadline.remaining / 2):
+                    return await self._plan_once()
+            except TimeoutError as error:
+                if isinstance(error, Error):
+                    raise
+            shards = self._shared.view(self._only)
+            slow = {shards[name].pool for name in attempt.awaited if name in shards}
+            lost = [name for name, shard in shards.items() if shard.pool in slow]
+            attempt.awaited.clear()
+            if not lost or {*lost, *attempt.down} >= shards.keys():
+                break
+            attempt.note_failure(lost, ShardTimeout.of(lost[0], self._deadline.timeout))
+        return await self._plan_once()
 
     async def _plan_once(self) -> tuple[Node, bool | None]:
         query, planner = self._query, self._shared.planner
@@ -323,5 +347,7 @@ class Call:
         named: Mapping[str, Shard] = shards.outside
         if isinstance(evaluator, str) and evaluator in shards.by_name:
             named = {evaluator: shards.by_name[evaluator]}
-        view = self._planned.shards if self._planned else self._shared.view(self._only)
-        return Environment(view, shards.options, shards.tasks, named)
+        return Environment(self._view(), shards.options, shards.tasks, named)
+
+    def _view(self) -> Mapping[str, Shard]:
+        return self._planned.shards if self._planned else self._shared.view(self._only)

@@ -87,6 +87,16 @@ class QueryTimeout(Error, TimeoutError):
     """The query's time ran out."""
 
 
+class ShardTimeout(ShardUnavailable, QueryTimeout):
+    """In `failures`: a partial answer could not wait for the shard."""
+
+    @classmethod
+    def of(cls, shard: str, timeout: float) -> "ShardTimeout":
+        return cls(
+            f"no answer in time for the timeout of {timeout:g} s", sqlstate="57014", shard=shard
+        )
+
+
 class ResourceError(Error):
     """A stated limit was passed, or temporary storage failed."""
 
@@ -100,6 +110,13 @@ class StaleCatalog(PlanError):
 
     def __init__(self, message: str = "a table changed while the query was starting") -> None:
         super().__init__(message, sqlstate="0A000")
+
+
+def for_the_log(error: Error) -> str:
+    """A server's message may quote a value, unless it is about the connection."""
+    if isinstance(error, ShardUnavailable | QueryTimeout):
+        return error.message
+    return f"{type(error).__name__} (SQLSTATE {error.sqlstate})"
 
 
 def listed(names: Sequence[str], most: int = 20) -> str:

@@ -47,14 +47,12 @@ class Recovery:
             cured = self._finds_the_shard(error, planned)
         elif self._doubted is not None and isinstance(error, ResourceError):
             raise self._doubted from None
+        elif planned and planned.may_write:
+            self._is_stale(error, planned)  # for the next call: this one may have committed
+            cured = False
         else:
-            may_have_written = planned and planned.volatile and self._shards.options.writable
-            cured = self._is_stale(error, planned) or (
-                not may_have_written
-                and (
-                    self._can_work_around(error, planned) or self._may_be_premature(error, planned)
-                )
-            )
+            cures = (self._is_stale, self._can_work_around, self._may_be_premature)
+            cured = any(cure(error, planned) for cure in cures)
         if not cured:
             views = planned.plan.expanded_views if planned else ()
             if error.sqlstate == "42501" and views and isinstance(error, ShardError):

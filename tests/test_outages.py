@@ -240,3 +240,66 @@ def test_the_corpus_in_a_storm():
     storm = faults.main(400, seed=1)
     assert not storm.wrong
     assert storm.outcomes["the oracle's answer"] > 150 and storm.faults.total() > 5
+
+
+async def test_a_function_that_writes_is_never_run_again(connect, new_database, session):
+    dsn = await new_database("""
+        CREATE TABLE t AS SELECT 1 AS v; CREATE TABLE log (v int);
+        CREATE FUNCTION bump() RETURNS int LANGUAGE sql AS 'INSERT INTO log VALUES (1) RETURNING v'
+    """)
+    executor, owner = await connect([dsn], writable=True), await session(dsn)
+    await executor.run("SELECT bump(), v FROM t")
+    await owner.execute("ALTER TABLE t ALTER v TYPE bigint; DELETE FROM log")
+    with pytest.raises(asyncexec.Error):
+        await executor.run("SELECT bump(), v FROM t")
+    assert await owner.fetchval("SELECT count(*) FROM log") <= 1
+    assert await executor.fetch("SELECT bump(), v FROM t") == [(1, 1)]
+
+
+@pytest.mark.parametrize("warm", [False, True])
+async def test_a_partial_query_outlasts_a_silent_evaluator(connect, link, dsns, warm):
+    wire = await link(dsns[0])
+    executor = await connect([wire.dsn, *dsns[1:]], connect_timeout=60)
+    sql = "SELECT max(r) FROM (SELECT rank() OVER (ORDER BY id) AS r FROM customers) c"
+    if warm:
+        await executor.run(sql, partial=True)
+    wire.stall()
+    result = await executor.run(sql, partial=True, timeout=4)
+    assert (result.rows(), list(result.failures)) == ([(200,)], ["s0"])
+
+
+async def test_a_partial_stream_gives_no_row_if_all_fail(executor, caplog):
+    sql = "SELECT count(*) FROM orders WHERE ($1 || id)::int > 0"
+    with pytest.raises(asyncexec.ShardError):
+        async with executor.stream(sql, "secret", partial=True) as batches:
+            await anext(batches)
+    assert "left out" in caplog.text and "secret" not in caplog.text
+
+
+async def test_impatient_callers_do_not_make_a_server_look_dead(connect, link, dsns):
+    executor = await connect([(await link(dsns[0], 0.12)).dsn])
+    for _ in range(3):
+        with pytest.raises(asyncexec.QueryTimeout):
+            await executor.run(series(1, 1), timeout=0.2)
+    assert first_column(await executor.run(series(1, 1))) == [1]
+
+
+async def test_queries_that_hold_connections_fail_over_under_a_cap(connect, primary, replica):
+    shards = [{"dsn": primary.dsn(n), "replicas": [replica.dsn(n)]} for n in ("db", "postgres")]
+    executor = await connect(shards, host_connections=4)
+    both = Append([series(1, 1, shard) for shard in executor.shards])
+    primary.stop()
+    plan = Append([both, both], concurrent=False)
+    assert {r.rowcount for r in await asyncio.gather(*(executor.run(plan) for _ in range(20)))} == {
+        4
+    }
+
+
+async def test_a_silent_host_is_found_out_once_for_all_its_databases(connect, link, dsns):
+    wire = await link(dsns[0])
+    wire.stall()
+    names = [wire.dsn.replace("shard0", f"other{n}") for n in range(12)]
+    executor = await connect(names, host_connections=2, connect_timeout=0.3)
+    with pytest.raises(asyncexec.ShardUnavailable, match="connect_timeout"):
+        await executor.each("SELECT 1", partial=True)
+    assert wire.connections_made == 2

@@ -246,3 +246,20 @@ async def test_a_crowd_of_callers_is_served_in_order_and_can_time_out(connect, s
     blocker.cancel()
     served = await asyncio.gather(*callers)
     assert served == sorted(served)
+
+
+@pytest.mark.parametrize("partial", [False, True])
+async def test_busy_small_callers_do_not_shut_out_a_wide_one(connect, partial):
+    executor = await connect(pool_size=2)
+    wide = None
+
+    async def small():
+        while wide is None:
+            await executor.run("SELECT count(*) FROM s0.orders", partial=partial)
+
+    async with asyncio.TaskGroup() as callers:
+        for _ in range(10):
+            callers.create_task(small())
+        await eventually(lambda: executor.stats().pools[0].leases > 30)
+        wide = await executor.fetchval("SELECT count(*) FROM orders", timeout=10)
+    assert wide == 6000

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass
 
 from asyncexec.catalog.shards import Shard
-from asyncexec.errors import PlanError, ShardError
+from asyncexec.errors import PlanError, ShardError, ShardUnavailable
 from asyncexec.nodes.arguments import for_server
 from asyncexec.nodes.base import Operator, check, check_each
 from asyncexec.nodes.scope import Scope
@@ -85,9 +85,12 @@ class ForeignScan(Operator):
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
         query = scope.query
         writes = query.leases.writable and self.may_write and not scope.hypothetical
-        if self._may_be_left_out(scope) and self.shard in query.failures:
-            query.strike_off_below(scope.site)
-            return
+        if failure := query.failures.get(self.shard):
+            if self._may_be_left_out(scope):
+                query.strike_off_below(scope.site)
+                return
+            if isinstance(failure, ShardUnavailable):
+                raise failure
         spool = Spool(query.space, scope.site.stats)
         producer = self.start(scope, spool, writes=writes)
         if writes:

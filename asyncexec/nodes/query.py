@@ -13,7 +13,7 @@ from typing import Any
 
 from asyncexec.catalog.options import Options
 from asyncexec.catalog.shards import Shard, find_shard
-from asyncexec.errors import ClosedError, Error, QueryTimeout, listed
+from asyncexec.errors import ClosedError, Error, QueryTimeout, ShardTimeout, for_the_log, listed
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.local_scan import LocalScan
@@ -34,7 +34,7 @@ from asyncexec.values.types import Columns
 
 # How long an error that is sure to end the query waits behind the rows that came before it.
 _ERROR_DELAY_SECONDS = 0.05
-_PART_KEPT_TO_FINISH = 0.1  # of a partial query's timeout
+_PART_KEPT_TO_FINISH = 0.2  # of a partial query's timeout
 
 _log = logging.getLogger("asyncexec.queries")
 
@@ -161,7 +161,7 @@ class Query:
     def leave_out(self, shard: str, error: Error) -> None:
         if shard not in self.failures:
             self.failures[shard] = error
-            _log.warning("shard %r is left out of a partial answer: %s", shard, error.message)
+            _log.warning("shard %r is left out of a partial answer: %s", shard, for_the_log(error))
 
     def fail_soon(self, error: BaseException) -> None:
         if not self.stopped:
@@ -207,6 +207,8 @@ class Query:
                 # it may be the very task that is running that query.
                 while output.backlogged or (output.full and not self.leases.contended):
                     await self.changed.wait()
+                if self.failures and batch.num_rows and not self._may_yet_answer():
+                    self._fail_if_none_answered()  # before a count of nothing can be read
                 self.columns = batch.columns
                 output.put(batch)
                 self.changed.notify()
@@ -214,10 +216,17 @@ class Query:
         for write in self.writes:
             await write
         await self.tasks.close()
-        if self.failures and not self.answered_shards:
-            raise next(iter(self.failures.values()))
+        self._fail_if_none_answered()
         self._committing = self.leases.writable
         await self.leases.commit()
+
+    def _may_yet_answer(self) -> bool:
+        scans = (site.node for site in self.root.walk() if isinstance(site.node, ForeignScan))
+        return bool(self.answered_shards) or any(s.shard not in self.failures for s in scans)
+
+    def _fail_if_none_answered(self) -> None:
+        if self.failures and not self.answered_shards:
+            raise next(iter(self.failures.values()))
 
     async def _run_skipped_writes(self) -> None:
         """As in PostgreSQL, a write is made even if a LIMIT never asks for its rows."""
@@ -255,8 +264,7 @@ class Query:
     def _leave_out_the_slow(self, timeout: float) -> None:
         for producer, (shard, lease) in self.dispensable.items() if self.answered_shards else ():
             if shard not in self.answered_shards:
-                message = f"no answer in time for the timeout of {timeout:g} s"
-                self.leave_out(shard, QueryTimeout(message, sqlstate="57014", shard=shard))
+                self.leave_out(shard, ShardTimeout.of(shard, timeout))
                 lease.unawaited = True
                 self.tasks.cancel([producer])
 

@@ -101,6 +101,7 @@ class Bound:
     opaque_functions: list[str] = field(default_factory=list)
     unknown_function: bool = False  # it may be newer than the catalog
     volatile: bool = False
+    may_write: bool = False  # by a function, if the executor is writable
     needs_search_path: bool = False
 
 

@@ -14,6 +14,9 @@ KINDS = frozenset({"FuncCall", "GroupingFunc", "JsonArrayAgg", "JsonObjectAgg"})
 _READ_TABLES = frozenset(
     {"ts_stat", *(f"{what}_to_xml" for what in ("query", "table", "schema", "database"))}
 )
+_ONLY_READ = frozenset(
+    "random random_normal gen_random_uuid uuidv4 uuidv7 clock_timestamp timeofday pg_sleep".split()
+)
 _CLOCK_FUNCTIONS = frozenset({"now", "transaction_timestamp", "statement_timestamp"})
 _CLOCK_KEYWORDS = {
     "CURRENT_TIMESTAMP": "timestamptz",
@@ -74,6 +77,7 @@ class Calls:
             aggregate = any(overload.aggregate for overload in overloads)
             if any(overload.volatile for overload in overloads):
                 call["_volatile"] = self._bound.volatile = True
+                self._bound.may_write |= path[-1] not in _ONLY_READ
             if any(overload.returns_set for overload in overloads):
                 call["_set"] = True
             opaque = path[-1] in _READ_TABLES or any(overload.opaque for overload in overloads)

@@ -44,7 +44,7 @@ class Planned(NamedTuple):
     watched: Sequence[Spare]  # for silence, upon which the statement starts again elsewhere
     spare_names: frozenset[str]
     trusted: frozenset[Pool]  # chosen where others would have done, while they were in no doubt
-    volatile: bool
+    may_write: bool
     hasty: bool  # it runs a subquery before it is known to be needed
 
 
@@ -270,7 +270,7 @@ class Planner:
             () if bound.volatile else roster.spares,
             frozenset(spare.shard.name for spare in roster.spares),
             chosen - self._shards.health.distrusted,
-            bound.volatile,
+            bound.may_write and context.options.writable,
             context.hasty and context.options.evaluator is not False,
         )
 

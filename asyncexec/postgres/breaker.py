@@ -34,6 +34,10 @@ class Breaker:
         self._failures = 0
         self._since = 0.0
 
+    @property
+    def doubtful(self) -> bool:
+        return self._failures > 0
+
     def failed(self, reason: str, started_at: float, *, surely: bool = False) -> None:
         if not self._failures:
             self._since = started_at

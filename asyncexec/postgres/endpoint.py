@@ -27,7 +27,8 @@ _PROBE_INTERVAL_SECONDS = 0.05
 _PROBE_PATIENCE_SECONDS = 0.25
 _GOODBYE_SECONDS = 1.0
 # A connection that was given up sooner than this says nothing about its server.
-_SLOW_CONNECT_SECONDS = 0.1
+_SLOW_CONNECT_SECONDS = 0.25
+_SLOW_FIRST_CONNECT_SECONDS = 0.75
 
 _log = logging.getLogger("asyncexec.connections")
 
@@ -74,6 +75,8 @@ class Endpoint:
             if self.server is not None:
                 self.server.idle.pop(connection, None)
             if connection.wire.lost is None:
+                if self.breaker.open:
+                    self.probe()
                 if perf_counter() - since > _QUIET_SECONDS:
                     connection.send(Flight([], lambda _: None))  # which costs no round trip
                 return connection
@@ -98,14 +101,34 @@ class Endpoint:
             self._forget_idle(connection)
             connection.backend.close()
 
+    def check_server(self, since: float) -> None:
+        """For one that has waited for a slot. It need not find out again what others just have."""
+        server = self.server
+        if (
+            server is not None
+            and not self.idle
+            and server.silent_at > max(since, server.answered_at)
+        ):
+            self.breaker.failed(self.describe(TimeoutError()), since, surely=True)
+            raise TimeoutError
+
+    def probe(self) -> None:
+        """Find out in the background whether it works, unless that is being done."""
+        now = perf_counter()
+        if (
+            self._probe is None
+            and now - self._probed_at > _PROBE_INTERVAL_SECONDS
+            and not self._closed
+        ):
+            self._probed_at, self._probe = now, self._tasks.spawn(self._run_probe(), "probe")
+
     async def check(self, *, wait: bool) -> None:
         """Raises Failing unless it is worth connecting to."""
         if not self.breaker.open:
             return
-        now = perf_counter()
-        if self._probe is None and now - self._probed_at > _PROBE_INTERVAL_SECONDS:
-            self._probed_at, self._probe = now, self._tasks.spawn(self._run_probe(), "probe")
-        patience = max(_PROBE_PATIENCE_SECONDS, 3 * self._connect_seconds) + self._probed_at - now
+        self.probe()
+        patience = max(_PROBE_PATIENCE_SECONDS, 3 * self._connect_seconds)
+        patience -= perf_counter() - self._probed_at
         if wait and self._probe is not None and patience > 0:
             await asyncio.wait([self._probe], timeout=patience)
         if self.breaker.open:
@@ -160,17 +183,22 @@ class Endpoint:
             raise
         self._connect_seconds = perf_counter() - started
         self.breaker.succeeded()
+        if self.server is not None:
+            self.server.answered_at = perf_counter()
         _log.debug("connected to %s in %.1f ms", self.dsn.label, self._connect_seconds * 1000)
         return Connection(backend)
 
     def _note_failure(self, cause: BaseException, started: float) -> None:
         if isinstance(cause, asyncio.CancelledError):
-            if perf_counter() - started > max(_SLOW_CONNECT_SECONDS, 4 * self._connect_seconds):
+            usual = 4 * self._connect_seconds or _SLOW_FIRST_CONNECT_SECONDS
+            if perf_counter() - started > max(_SLOW_CONNECT_SECONDS, usual):
                 self.breaker.failed("it did not answer in time", started)
         elif is_transient(cause) and getattr(cause, "sqlstate", None) != TOO_MANY_CONNECTIONS:
             waited_in_full = perf_counter() - started >= self._limits.connect_timeout
             surely = waited_in_full or isinstance(cause, TimeoutError)
             self.breaker.failed(self.describe(cause), started, surely=surely)
+            if surely and self.server is not None and self.server.answered_at < started:
+                self.server.silent_at = perf_counter()
         else:
             self.breaker.succeeded()  # it answers, and each caller should hear what it says
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from time import perf_counter
 from typing import Protocol
 
-from asyncexec.errors import ClosedError, Error
+from asyncexec.errors import Error
 from asyncexec.postgres.breaker import is_transient
 from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.endpoint import Endpoint
@@ -80,6 +80,14 @@ class Lease:
     def contended(self) -> bool:
         """Whether someone waits for what it holds."""
         return bool(self.pool.waiters or (self.slot and self.slot.contended)) or crowd().wants(self)
+
+    def likely_server(self) -> Server | None:
+        """That of the first endpoint in no doubt; else the primary's, unless it is failing."""
+        endpoints = self.pool.endpoints[: 1 if self.owner.writes else None]
+        likely = next((e for e in endpoints if not e.breaker.doubtful), endpoints[0])
+        if likely is not endpoints[0]:
+            endpoints[0].probe()
+        return None if likely.breaker.open else likely.server
 
     def claim(self) -> None:
         assert not self.returned.done()
@@ -157,6 +165,8 @@ class Lease:
     async def _open(self) -> None:
         """On the first endpoint that works. Raises the primary's failure if none does."""
         endpoints = self.pool.candidates(writes=self.owner.writes)
+        if self.slot is not None:  # it was reserved for the endpoint that was likeliest to work
+            endpoints = sorted(endpoints, key=lambda endpoint: endpoint.server is not self.slot)
         failures: list[Exception] = []
         for endpoint in endpoints:
             others = (e for e in endpoints if e is not endpoint and not e.breaker.open)
@@ -164,8 +174,10 @@ class Lease:
                 if not endpoint.idle:
                     await endpoint.check(wait=bool(failures) or not any(others))
                 if endpoint.server is not None and self.slot is not endpoint.server:
-                    self._release_slot()
+                    self.release_slot()
+                    since = perf_counter()
                     await self.owner.take_slots(endpoint.server, [self])
+                    endpoint.check_server(since)
                 if not self._begin_on_idle(endpoint):
                     self._begin(endpoint, await endpoint.open(), was_idle=False)
             except Error:
@@ -175,7 +187,7 @@ class Lease:
                 if not is_transient(failures[0]):
                     break
             else:
-                if failures:
+                if endpoint is not self.pool.primary:
                     self.pool.totals.failovers += 1
                     _log.info(
                         "reading from %s instead of %s", endpoint.dsn.label, self.pool.dsn.label
@@ -203,11 +215,10 @@ class Lease:
 
     def _opened(self, opening: asyncio.Task[None]) -> None:
         self._opening = None
-        closed = ClosedError("the executor was closed")
-        self._open_error = closed if opening.cancelled() else opening.exception()
+        self._open_error = None if opening.cancelled() else opening.exception()
         self._try_to_return()
 
-    def _release_slot(self) -> None:
+    def release_slot(self) -> None:
         if self.slot is not None:
             self.slot.release(self)
 
@@ -240,7 +251,7 @@ class Lease:
             self._endpoint.keep(transaction.connection)
             # A cycle left here would be the garbage collector's work, for every scan.
             self.answered, self._transaction = transaction.answered, None
-        self._release_slot()
+        self.release_slot()
         self.pool.release(self)
         if self._deadline is not None:
             self._deadline.cancel()

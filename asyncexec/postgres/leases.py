@@ -27,6 +27,7 @@ from asyncexec.runtime.tasks import Tasks
 _DEADLOCK_CHECK_SECONDS = 0.2
 # A plan that waits this long for the application may be waiting for the very query that it blocks.
 _SUSPECT_SECONDS = 2.0
+_SURER_FOR_A_HOST = 15  # times longer, since it has no spare connection and the query must fail
 
 # The query whose plan is running this code: a user's node may run a query of its own.
 _enclosing: ContextVar[Leases | None] = ContextVar("asyncexec enclosing query", default=None)
@@ -57,6 +58,15 @@ def crowded_server(pools: Iterable[Pool]) -> Server | None:
     """One whose host_connections would not let a query hold all of `pools`."""
     counts = Counter(pool.primary.server for pool in pools)
     return next((server for server, n in counts.items() if server and n > server.limit), None)
+
+
+def _too_crowded(server: Server) -> ResourceError:
+    return ResourceError(
+        f"this query must keep a transaction open in more databases of {server.name} "
+        f"than host_connections ({server.limit}) allows",
+        sqlstate="53300",
+        hint="Raise host_connections, or run it on fewer shards at a time with only().",
+    )
 
 
 class Leases:
@@ -90,7 +100,7 @@ class Leases:
         self.crowded = crowded_server(needs or all_pools()) if self.holds else None
         if self.crowded is not None:
             if self.writes or (writable and not needs):
-                raise self._too_crowded()
+                raise _too_crowded(self.crowded)
             self.holds = False
         self._needs = dict(needs)
         self._asides: set[Lease] = set()
@@ -142,7 +152,7 @@ class Leases:
         known = self._leases.get(pool)
         if self.crowded and (known is None or known.returned.done()):
             if known is not None and known.answered:
-                raise self._too_crowded()
+                raise _too_crowded(self.crowded)
             self._add(pool, shared=True, claims=0)
         elif known is None:
             # A scan that a user's node made up. With no place taken yet, order can still be kept.
@@ -183,20 +193,20 @@ class Leases:
         await self._take_place(lease, in_order=False)
 
     async def take_slots(self, server: Server, leases: Sequence[Lease]) -> None:
-        ticket, since = server.request(self, leases), perf_counter()
+        # A wait while it holds other slots, or inside another's plan, may be part of a cycle.
+        reserving = asyncio.current_task() is self._reservation
+        in_order = self._parent is None and (reserving or not self.holds)
+        ticket, since = server.request(self, leases, first=not in_order), perf_counter()
         if ticket.granted.done():
             return
-        # A wait while it holds other slots, or inside another's plan, may be part of a cycle.
-        in_order = self._parent is None and (
-            not self.holds or asyncio.current_task() is self._reservation
-        )
+        patience = _SUSPECT_SECONDS * (_SURER_FOR_A_HOST if in_order else 1)
         try:
             for lease in leases:
                 lease.awaits_slot = True
             while not (await asyncio.wait([ticket.granted], timeout=_DEADLOCK_CHECK_SECONDS))[0]:
                 holders = [holder for holder in server.holders if isinstance(holder, Lease)]
                 suspect = not in_order or any(holder.owner.aided for holder in holders)
-                if suspect and all(holder.idle_seconds > _SUSPECT_SECONDS for holder in holders):
+                if suspect and all(holder.idle_seconds > patience for holder in holders):
                     raise ResourceError(
                         f"every connection to {server.name} is held by a query that is waiting",
                         sqlstate="40P01",
@@ -242,15 +252,6 @@ class Leases:
         yield from self._leases.values()
         yield from self._asides
 
-    def _too_crowded(self) -> ResourceError:
-        assert self.crowded is not None
-        return ResourceError(
-            f"this query must keep a transaction open in more databases of {self.crowded.name} "
-            f"than host_connections ({self.crowded.limit}) allows",
-            sqlstate="53300",
-            hint="Raise host_connections, or run it on fewer shards at a time with only().",
-        )
-
     def _add(self, pool: Pool, *, shared: bool, claims: int) -> None:
         tables = self._needs[pool].tables if pool in self._needs else ()
         tasks = self._executor_tasks
@@ -274,13 +275,20 @@ class Leases:
         return None
 
     async def _reserve(self, ordered: list[Lease]) -> None:
-        by_server: defaultdict[Server, list[Lease]] = defaultdict(list)
         for lease in ordered:
             await self._take_place(lease, in_order=True)
-            if lease.pool.primary.server is not None and lease.slot is None and lease.owner is self:
-                by_server[lease.pool.primary.server].append(lease)
-        for server in sorted(by_server, key=lambda server: server.name):
-            await self.take_slots(server, by_server[server])
+        own = [lease for lease in ordered if lease.owner is self]
+        # An endpoint may fail while this waits, and the slots are then wanted elsewhere.
+        while any(lease.slot is not lease.likely_server() for lease in own):
+            by_server: defaultdict[Server, list[Lease]] = defaultdict(list)
+            for lease in own:
+                lease.release_slot()
+                if server := lease.likely_server():
+                    by_server[server].append(lease)
+            for server in sorted(by_server, key=lambda server: server.name):
+                if len(by_server[server]) > server.limit:
+                    raise _too_crowded(server)
+                await self.take_slots(server, by_server[server])
 
     async def _take_place(self, lease: Lease, *, in_order: bool) -> None:
         lease.request()

@@ -17,7 +17,8 @@ from asyncexec.runtime.stats import PoolStats
 from asyncexec.runtime.tasks import Signal
 from asyncexec.runtime.turnstile import Turnstile
 
-_CLOSE_SECONDS = 2.0
+_CLOSE_SECONDS = 0.25
+_LOBBY_PATIENCE_SECONDS = 0.05
 _ranks = count()
 
 
@@ -48,7 +49,7 @@ class Pool:
         self.holders: set[Holder] = set()
         self.waiters: OrderedDict[Holder, float] = OrderedDict()  # since when
         # Where calls wait, at no cost, while enough scans are waiting already to keep it busy.
-        self.lobby = Turnstile(lambda: len(self.waiters) < self.size)
+        self.lobby = Turnstile(self._admits)
         self.totals = PoolStats(self.dsn.label, size)
         self._released = Signal()
         self._turn = 0
@@ -107,6 +108,11 @@ class Pool:
             async with asyncio.timeout(_CLOSE_SECONDS):
                 while self.holders:
                     await self._released.wait()
+
+    def _admits(self) -> bool:
+        # Some calls go round the lobby, and must not be able to keep it shut.
+        overdue = perf_counter() - self.lobby.moved_at > _LOBBY_PATIENCE_SECONDS
+        return len(self.waiters) < self.size or overdue
 
     def _stop_waiting(self, holder: Holder) -> None:
         if self.waiters and (since := self.waiters.pop(holder, None)) is not None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 
-from asyncexec.errors import Error, ShardError, ShardUnavailable
+from asyncexec.errors import Error, ShardError, ShardUnavailable, for_the_log
 from asyncexec.postgres.breaker import Failing, is_transient
 from asyncexec.postgres.failures import connect_failure
 from asyncexec.postgres.lease import Lease
@@ -89,4 +89,4 @@ class Retries:
     def _note(self, error: Error) -> None:
         self.count += 1
         self._lease.pool.totals.retries += 1
-        _log.info("shard %r is asked again: %s", self._shard, error.message)
+        _log.info("shard %r is asked again: %s", self._shard, for_the_log(error))

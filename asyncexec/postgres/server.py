@@ -38,6 +38,7 @@ class Server:
         self.limit = limit
         self.holders: set[SlotHolder] = set()
         self.connections = 0  # with those that are opening or closing
+        self.answered_at = self.silent_at = 0.0  # when a connect last succeeded, and timed out
         self.idle: OrderedDict[Connection, Callable[[Connection], None]] = OrderedDict()
         self._queues: OrderedDict[object, deque[Ticket]] = OrderedDict()
         self._closing = self._wanting_room = 0
@@ -57,11 +58,18 @@ class Server:
             holder.slot = self
         return holder.slot is self
 
-    def request(self, owner: object, holders: Sequence[SlotHolder]) -> Ticket:
-        """Slots for all of `holders` at once, so that two queries cannot each hold half."""
+    def request(
+        self, owner: object, holders: Sequence[SlotHolder], *, first: bool = False
+    ) -> Ticket:
+        """Slots for all of `holders` at once, so that two queries cannot each hold half.
+
+        One that holds other slots already goes `first`, since those ahead may be waiting for them.
+        """
         ticket = Ticket(owner, holders, asyncio.get_running_loop().create_future())
         was_contended = self.contended
         self._queues.setdefault(owner, deque()).append(ticket)
+        if first:
+            self._queues.move_to_end(owner, last=False)
         self._serve()
         if self.contended and not was_contended:
             for holder in list(self.holders):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from asyncexec.errors import Error
+from asyncexec.errors import Error, for_the_log
 
 try:
     from opentelemetry import trace
@@ -45,7 +45,9 @@ class Span:
             if isinstance(error, Exception):
                 sqlstate = error.sqlstate if isinstance(error, Error) else None
                 self._set({"error.type": type(error).__name__, "db.response.status_code": sqlstate})
-                span.set_status(trace.StatusCode.ERROR, getattr(error, "message", None))
+                span.set_status(
+                    trace.StatusCode.ERROR, for_the_log(error) if isinstance(error, Error) else None
+                )
             span.end()
         self._span = None
 

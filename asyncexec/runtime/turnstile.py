@@ -17,6 +17,7 @@ class Turnstile:
     def __init__(self, is_open: Callable[[], bool] = lambda: True) -> None:
         self._is_open = is_open
         self._queue: deque[asyncio.Future[None]] = deque()
+        self.moved_at = 0.0  # when its queue last began or moved
         self._passed = 0  # in this turn
         self._turn_at: float | None = None  # when the next was asked for
 
@@ -32,6 +33,8 @@ class Turnstile:
 
     async def wait(self) -> None:
         waiter = asyncio.get_running_loop().create_future()
+        if not self._queue:
+            self.moved_at = perf_counter()
         self._queue.append(waiter)
         self.poke()
         try:
@@ -53,7 +56,8 @@ class Turnstile:
     def _turn(self, asked_at: float) -> None:
         self._turn_at, self._passed = None, 0
         if self._queue and self._is_open():
-            count = 1 + int((perf_counter() - asked_at) / _LONG_TURN_SECONDS)
+            self.moved_at = perf_counter()
+            count = 1 + int((self.moved_at - asked_at) / _LONG_TURN_SECONDS)
             for _ in range(min(count, _MOST_AT_ONCE, len(self._queue))):
                 if not (waiter := self._queue.popleft()).done():
                     waiter.set_result(None)
