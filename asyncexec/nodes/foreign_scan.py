@@ -3,6 +3,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from asyncexec.catalog.shards import Shard
 from asyncexec.errors import PlanError, ShardError, ShardUnavailable
@@ -11,6 +12,7 @@ from asyncexec.nodes.base import Operator, check, check_each
 from asyncexec.nodes.scope import Scope
 from asyncexec.postgres.errand import Description
 from asyncexec.postgres.hedge import Race, can_hedge
+from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.messages import MAX_PARAMETERS
 from asyncexec.postgres.scan import Request, Scan
 from asyncexec.postgres.settings import Settings
@@ -154,28 +156,9 @@ class ForeignScan(Operator):
             if options.hedge and can_hedge(leases, lease)
             else Scan(request, leases, lease, spool, stats.scan)
         )
-
-        def finished(producer: asyncio.Task[None]) -> None:
-            query.dispensable.pop(producer, None)
-            lease.drop()
-            error = query.outcome(producer)
-            spool.end(error)
-            query.running_scans[shard.name] -= 1
-            if writes:
-                query.affected_rows = (query.affected_rows or 0) + scan.affected_rows
-            if query.partial:
-                query.changed.notify()
-            if error is None or producer.cancelled():
-                return
-            # A shard is wholly in or wholly out, so one that has given rows cannot be left out.
-            excusable = optional and not writes and shard.name not in query.answered_shards
-            if excusable and isinstance(error, ShardError):
-                query.leave_out(shard.name, error)
-            else:
-                scope.report(error, pending_rows=spool.full)
-
         producer = scope.spawn(scan.run())
-        producer.add_done_callback(finished)
+        # Not a closure, each of whose variables would be one more object for the collector.
+        producer.add_done_callback(partial(_finished, scope, request, lease, scan, spool))
         if optional and not writes:
             query.dispensable[producer] = shard.name, lease
         return producer
@@ -189,3 +172,31 @@ class ForeignScan(Operator):
         if self._answers:
             query.answered_shards.add(self.shard)
         return True
+
+
+def _finished(
+    scope: Scope,
+    request: Request,
+    lease: Lease,
+    scan: Scan | Race,
+    spool: Spool,
+    producer: asyncio.Task[None],
+) -> None:
+    query, shard = scope.query, request.shard
+    query.dispensable.pop(producer, None)
+    lease.drop()
+    error = query.outcome(producer)
+    spool.end(error)
+    query.running_scans[shard] -= 1
+    if request.writes:
+        query.affected_rows = (query.affected_rows or 0) + scan.affected_rows
+    if query.partial:
+        query.changed.notify()
+    if error is None or producer.cancelled():
+        return
+    # A shard is wholly in or wholly out, so one that has given rows cannot be left out.
+    excusable = request.drains and not request.writes and shard not in query.answered_shards
+    if excusable and isinstance(error, ShardError):
+        query.leave_out(shard, error)
+    else:
+        scope.report(error, pending_rows=spool.full)

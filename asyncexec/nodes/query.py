@@ -177,7 +177,7 @@ class Query:
 
     def strike_off_below(self, site: Site) -> None:
         """Give up the leases that were being kept for scans that will now never start."""
-        for below in site.walk():
+        for below in site.walk() if site.children else (site,):
             if below.expected and isinstance(below.node, ForeignScan):
                 below.expected = False
                 self.leases.strike_off(self.environment.shard_of(below.node).pool)

@@ -92,9 +92,11 @@ class Batcher:
         self._unflushed_bytes += end - offset
         if self._decoder.full or self._unflushed_bytes >= self._spool.batch_bytes:
             self.flush()
-        elif self._linger is None:
-            self._start_lingering()
         return end
+
+    def linger(self) -> None:
+        if self._linger is None and self._unflushed_bytes:
+            self._start_lingering()
 
     def flush(self, *, at_least_one: bool = False) -> None:
         self.stop()

@@ -22,6 +22,9 @@ class RowSink(Protocol):
 
     def feed(self, data: bytes, offset: int) -> int: ...
 
+    def linger(self) -> None:
+        """No more rows have come for now, and the flight goes on."""
+
 
 class Step:
     """Messages whose replies end as one statement's do. Without a sink, rows are kept as text."""
@@ -74,6 +77,7 @@ class Flight:
         self.sent_at = self.started_at = self.finished_at = self.paused_seconds = 0.0
         self._on_done = on_done
         self._position = 0
+        self._fed: RowSink | None = None
 
     @property
     def payload(self) -> bytes:
@@ -92,6 +96,7 @@ class Flight:
         elif (sink := self._step().sink) is None:
             return offset
         else:
+            self._fed = sink
             try:
                 end = sink.feed(data, offset)
             except Exception as error:
@@ -120,6 +125,10 @@ class Flight:
             self._describe(step, messages.read_row_description(body) if body else None)
         else:
             raise CorruptData(f"an unexpected message of kind {chr(kind)!r}")
+
+    def await_more(self) -> None:
+        if self._fed is not None and not self.ignored:
+            self._fed.linger()
 
     def reject(self, error: Exception) -> None:
         """End the flight for whoever awaits it, though the server has not finished."""

@@ -1,5 +1,6 @@
 """Cuts a byte stream into messages, wherever the network cut it."""
 
+import struct
 from typing import Protocol
 
 from asyncexec.postgres.decoder.contract import CorruptData
@@ -7,6 +8,7 @@ from asyncexec.postgres.messages import DATA_ROW
 
 _HEADER_BYTES = 5
 _MAX_MESSAGE_BYTES = (1 << 30) + 1024
+_read_length = struct.Struct("!xI").unpack_from
 
 
 class Receiver(Protocol):
@@ -46,14 +48,15 @@ class Framer:
 
     def _dispatch(self, data: bytes, offset: int) -> int:
         receiver = self._receiver
-        last_header = len(data) - _HEADER_BYTES
+        length = len(data)
+        last_header = length - _HEADER_BYTES
         while offset <= last_header:
             kind = data[offset]
             if kind == DATA_ROW and (after := receiver.receive_rows(data, offset)) > offset:
                 offset = after
                 continue
             end = offset + _message_size(data, offset)
-            if end > len(data):
+            if end > length:
                 break
             receiver.receive(kind, data[offset + _HEADER_BYTES : end])
             offset = end
@@ -61,7 +64,7 @@ class Framer:
 
 
 def _message_size(data: bytes | bytearray, offset: int) -> int:
-    size = int.from_bytes(data[offset + 1 : offset + _HEADER_BYTES]) + 1
+    size: int = _read_length(data, offset)[0] + 1
     if not _HEADER_BYTES <= size <= _MAX_MESSAGE_BYTES:
         raise CorruptData("a wrong length")
     return size

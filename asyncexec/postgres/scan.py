@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from asyncexec.errors import Error, ShardError, ShardUnavailable
@@ -30,7 +31,7 @@ _NO_SUCH_STATEMENT = "26000"
 _MAX_PREPARATIONS = 4
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Request:
     shard: str
     sql: str
@@ -222,20 +223,22 @@ class Scan:
         if statement.enum_oids:
             labels = orders.ask_labels(statement)
         self._collations = collations
-
-        def columns() -> Columns:
-            if self._reparse is not None:
-                self._reparse.check()
-            if self._request.known is not None:
-                self._transaction.connection.keep(self._key, statement)
-            if collations is not None:
-                encoding = self._transaction.connection.backend.encoding
-                statement.columns = orders.with_collations(statement.columns, collations, encoding)
-                statement.collations_known = True
-            return statement.columns if labels is None else orders.with_labels(statement, labels)
-
+        columns = partial(self._columns, statement, collations, labels)
         batcher = Batcher(statement, self._spool, columns, self._must_vacate, self._on_batch)
         return batcher, [step for step in (collations, labels, self._reparse) if step is not None]
+
+    def _columns(
+        self, statement: Statement, collations: Step | None, labels: Step | None
+    ) -> Columns:
+        if self._reparse is not None:
+            self._reparse.check()
+        if self._request.known is not None:
+            self._transaction.connection.keep(self._key, statement)
+        if collations is not None:
+            encoding = self._transaction.connection.backend.encoding
+            statement.columns = orders.with_collations(statement.columns, collations, encoding)
+            statement.collations_known = True
+        return statement.columns if labels is None else orders.with_labels(statement, labels)
 
     def _on_batch(self) -> None:
         self._gave_rows = self._transaction.answered = True

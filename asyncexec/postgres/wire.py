@@ -99,6 +99,8 @@ class Wire(asyncio.Protocol):
             self._framer.feed(data)
         except (CorruptData, struct.error, ValueError) as error:
             self.abort(ConnectionError(f"the server sent corrupt data: {error}"))
+        if self.flights:
+            self.flights[0].await_more()
         self.throttle()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -12,6 +12,7 @@ except ImportError:
     _tracer: Any = None
 else:
     _tracer = trace.get_tracer("asyncexec")
+    _NO_SPAN = trace.INVALID_SPAN
 
 _MAX_SQL_CHARS = 4096
 
@@ -23,7 +24,8 @@ class Span:
 
     def __init__(self, name: str, sql: str | None, shard: str | None = None) -> None:
         self._span: Any = None
-        if _tracer is not None:
+        # Starting a span costs something even where nothing records it, and scans are many.
+        if _tracer is not None and (shard is None or trace.get_current_span() is not _NO_SPAN):
             kind = trace.SpanKind.INTERNAL if shard is None else trace.SpanKind.CLIENT
             self._span = _tracer.start_span(name, kind=kind)
             if self._span.is_recording():
