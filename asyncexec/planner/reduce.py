@@ -26,6 +26,7 @@ from asyncexec.planner.namespace import bound_column
 from asyncexec.planner.pieces import (
     Candidate,
     as_query,
+    for_exists,
     pieces_in,
     reading,
     shard_query,
@@ -238,6 +239,7 @@ class Reducer:
             query, filters = take_filters(query)
         if self._context.options.isolated and "branches" in query and "withClause" in query:
             query = _with_in_each_branch(query)
+        query = transform(query, self._one_row_for_exists)
         branches = [branch["query"]["SelectStmt"] for branch in query.get("branches", ())]
         found = [
             (kind, fields)
@@ -270,6 +272,14 @@ class Reducer:
         by_identity = {id(f): results[key] for (_, f), key in zip(found, keys, strict=True)}
         reduced: Tree = transform(query, lambda _, fields: by_identity.get(id(fields)))
         return reduced
+
+    def _one_row_for_exists(self, kind: str, fields: Tree) -> Tree | None:
+        if fields.get("subLinkType") != "EXISTS_SUBLINK":
+            return None
+        query = fields["subselect"]["SelectStmt"]
+        if not (is_closed(query) and self._context.needs_shards(query)):
+            return None
+        return {kind: fields | {"subselect": {"SelectStmt": for_exists(query)}}}
 
     async def _gather_table(self, fields: Tree, query: Tree, filters: list[Tree]) -> Tree:
         table, source, alias = {"Hole": fields}, fields["_value"], fields["_alias"]
