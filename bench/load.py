@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 from contextlib import asynccontextmanager
-from time import perf_counter
+from time import perf_counter, thread_time
 
 import asyncpg
 
@@ -13,7 +13,8 @@ from asyncexec.testing import Cluster
 from bench.latency import SHARD
 
 CALLERS = 500
-SECONDS = 4
+SECONDS = 2
+ROUNDS = 5
 POOL_SIZE = 5
 QUERIES = {
     "a sum": "SELECT sum(total) FROM orders WHERE id < $1",
@@ -38,16 +39,19 @@ async def run(fixtures, report):
 
 @asynccontextmanager
 async def watching_the_loop():
-    """Gives a list that gains the length of each turn of the loop."""
+    """Gives a list that gains each turn of the loop: its length, and its thread's CPU time.
+
+    They differ by the time for which the servers, which share the cores, kept the thread waiting.
+    """
     turns, loop = [], asyncio.get_running_loop()
 
     def turn(last):
         nonlocal handle
-        now = perf_counter()
-        turns.append(now - last)
+        now = perf_counter(), thread_time()
+        turns.append((now[0] - last[0], now[1] - last[1]))
         handle = loop.call_later(0.001, turn, now)
 
-    handle = loop.call_soon(turn, perf_counter())
+    handle = loop.call_soon(turn, (perf_counter(), thread_time()))
     try:
         yield turns
     finally:
@@ -55,7 +59,7 @@ async def watching_the_loop():
 
 
 async def throughput(ask):
-    """Queries a second, and the longest turn of the loop."""
+    """Queries a second, and the turns of the loop."""
     count, end = 0, perf_counter() + SECONDS
 
     async def caller():
@@ -67,7 +71,12 @@ async def throughput(ask):
     started = perf_counter()
     async with watching_the_loop() as turns:
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
-    return count / (perf_counter() - started), max(turns)
+    return count / (perf_counter() - started), turns
+
+
+def report_turns(report, name, turns):
+    report.times(f"{name}: 20 ms", max(length for length, _ in turns), 0.02, 1)
+    report.times("    most CPU time in a turn", max(cpu for _, cpu in turns), 0.02)
 
 
 async def many_callers(report, small, large):
@@ -84,14 +93,16 @@ async def many_callers(report, small, large):
                 return asyncio.gather(*(pool.fetch(sql, 5) for pool in pools))
 
             await asyncio.gather(*(ask() for ask in (ours, theirs) for _ in range(4 * POOL_SIZE)))
-            runs = [await throughput(ask) for ask in (ours, theirs) * 2]
-            rate, peer = (max(rate for rate, _ in runs[side::2]) for side in (0, 1))
+            # The machine's speed drifts, so each run is compared with the one beside it.
+            rounds = [(await throughput(ours), await throughput(theirs)) for _ in range(ROUNDS)]
+            rounds.sort(key=lambda pair: pair[0][0] / pair[1][0])
+            (rate, _), (peer, peers_turns) = rounds[ROUNDS // 2]
             report.row(
                 f"{name}: time for each", f"{rate:.0f}/s", f"{peer:.0f}/s", peer / rate, 1 / 0.7
             )
-            report.times(
-                "    longest turn of the loop: 20 ms", max(t for _, t in runs[::2]), 0.02, 1
-            )
+            turns = [turn for (_, turns), _ in rounds for turn in turns]
+            report_turns(report, "  longest turn", turns)
+            report.times("  longest turn: the peer's", max(turns)[0], max(peers_turns)[0])
 
         scans = [ForeignScan(shard, "SELECT a, b FROM narrow") for shard in everything.shards[16:]]
         sort = Sort(Append(scans), ["b DESC", "a"])
@@ -103,12 +114,12 @@ async def many_callers(report, small, large):
 
         async with watching_the_loop() as turns:
             await everything.run(sort)
-        report.times("longest turn during a 4M-row sort: 20 ms", max(turns), 0.02, 1)
+        report_turns(report, "longest turn during a 4M-row sort", turns)
         sorting = asyncio.create_task(sort_again_and_again())
-        _, longest = await throughput(ours)
+        _, turns = await throughput(ours)
         sorting.cancel()
         await asyncio.wait([sorting])
-        report.times("    with the callers too: 20 ms", longest, 0.02, 1)
+        report_turns(report, "with the callers too", turns)
     await asyncio.gather(*(pool.close() for pool in pools))
 
 

@@ -8,7 +8,7 @@ from time import perf_counter
 _AT_ONCE = 2
 # If something else makes the turns long, more pass in each, or the queue would crawl.
 _LONG_TURN_SECONDS = 0.02
-_MOST_AT_ONCE = 8
+_MOST_AT_ONCE = 3
 
 
 class Turnstile:
