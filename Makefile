@@ -9,7 +9,7 @@ demo: .venv/ready
 	@$(RUN) $(BIN)/python -m asyncexec demo
 
 test: .venv/ready-test
-	@$(RUN) $(BIN)/python -m pytest $(ARGS)
+	@$(RUN) $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/ready-lint
 	$(BIN)/ruff check .
