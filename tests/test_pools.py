@@ -31,18 +31,18 @@ def many(cluster):
 
 @asynccontextmanager
 async def at_most(server, limit):
-    counts = []
+    counts, over = [], asyncio.Event()
 
     async def watch():
-        while True:
+        while not over.is_set():
             counts.append(len(await server.backends()))
 
     watcher = asyncio.create_task(watch())
     try:
         yield
     finally:
-        watcher.cancel()
-        await asyncio.wait([watcher])
+        over.set()  # a cancel would leave a task of asyncpg's behind
+        await watcher
     assert max(counts) == limit
 
 
