@@ -1,6 +1,8 @@
 """Query many PostgreSQL databases as one, from asyncio. Plan nodes are in `asyncexec.nodes`."""
 
 import logging
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from asyncexec.errors import (
     ClosedError,
@@ -14,9 +16,11 @@ from asyncexec.errors import (
     ShardUnavailable,
     UnsupportedError,
 )
-from asyncexec.executor import Executor, connect
-from asyncexec.nodes import Node
-from asyncexec.result import Result, Row, Stream
+
+if TYPE_CHECKING:
+    from asyncexec.executor import Executor, connect
+    from asyncexec.nodes import Node
+    from asyncexec.result import Result, Row, Stream
 
 __all__ = [
     "ClosedError",
@@ -36,5 +40,30 @@ __all__ = [
     "UnsupportedError",
     "connect",
 ]
+
+# Imported on first use, so that `asyncexec --help` need not wait for Arrow.
+_MODULES = {
+    "Executor": "executor",
+    "connect": "executor",
+    "Node": "nodes",
+    "Result": "result",
+    "Row": "result",
+    "Stream": "result",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "nodes":
+            return import_module(f"{__name__}.nodes")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

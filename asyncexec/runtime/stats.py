@@ -24,6 +24,34 @@ class ScanStats:
 
 
 @dataclass(slots=True)
+class BufferStats:
+    """A read stream's use of its pool. Each block that it gave counts as hit, read or joined."""
+
+    hit: int = 0
+    read: int = 0
+    joined: int = 0  # it was being read already
+    reads_issued: int = 0  # each of one or more neighbouring blocks
+    distance_sum: int = 0  # of the look-ahead at each block's turn
+    wait_seconds: float = 0.0
+
+    @property
+    def mean_distance(self) -> float:
+        return self.distance_sum / (self.hit + self.read + self.joined or 1)
+
+
+@dataclass(slots=True)
+class FileStats:
+    """A scan's use of its files, over all of its loops."""
+
+    files: int = 0
+    files_skipped: int = 0
+    row_groups: int = 0
+    row_groups_skipped: int = 0
+    bytes_read: int = 0
+    buffers: BufferStats = field(default_factory=BufferStats)
+
+
+@dataclass(slots=True)
 class NodeStats:
     """One place in the plan, over all of its loops."""
 
@@ -36,6 +64,7 @@ class NodeStats:
     first_batch_at: float | None = None
     last_batch_at: float | None = None
     scan: ScanStats | None = None
+    files: FileStats | None = None
     changed_course: bool = False  # the rows that arrived proved an estimate wrong
     # What it has taken of `memory_limit`, for its rows and their working copies: now, and at most.
     memory_bytes: int = 0
