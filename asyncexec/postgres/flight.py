@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from asyncexec.postgres import messages
@@ -75,6 +76,7 @@ class Flight:
         self.transaction_status = b"I"
         self.bytes_received = self.bytes_sent = 0
         self.sent_at = self.started_at = self.finished_at = self.paused_seconds = 0.0
+        self.first_row_at = 0.0
         self._on_done = on_done
         self._position = 0
         self._fed: RowSink | None = None
@@ -96,6 +98,8 @@ class Flight:
         elif (sink := self._step().sink) is None:
             return offset
         else:
+            if self._fed is None:
+                self.first_row_at = perf_counter()
             self._fed = sink
             try:
                 end = sink.feed(data, offset)

@@ -11,6 +11,9 @@ from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.pooler.order import wait_for_server
 from asyncexec.postgres.transaction import Transaction
+from asyncexec.runtime import timeline
+from asyncexec.runtime.stats import ScanStats
+from asyncexec.runtime.timeline import Phase
 
 BACKOFF_SECONDS = (0.05, 0.15, 0.45)
 # A deadlock, and a conflict with a replica's recovery. The server has undone the statement.
@@ -33,19 +36,29 @@ def may_pass(error: ShardError) -> bool:
 class Retries:
     """For one statement that has given no row."""
 
-    __slots__ = ("_lease", "_leases", "_shard", "_sql", "_waits", "count")
+    __slots__ = ("_lease", "_leases", "_scan", "_shard", "_sql", "_waits", "count")
 
-    def __init__(self, leases: Leases, lease: Lease, shard: str, sql: str | None) -> None:
+    def __init__(
+        self,
+        leases: Leases,
+        lease: Lease,
+        shard: str,
+        sql: str | None,
+        scan: ScanStats | None = None,
+    ) -> None:
         self.count = self._waits = 0
         self._leases = leases
         self._lease = lease
         self._shard = shard
         self._sql = sql
+        self._scan = scan
 
     async def connect(self) -> Transaction:
         lease = self._lease
         while True:
             try:
+                if (record := timeline.CURRENT.get()) is not None:
+                    return await self._connect_on_record(record)
                 await self._leases.wait_for_place(lease)
                 transaction = await lease.transaction()
                 await wait_for_server(self._leases, lease, transaction)
@@ -58,6 +71,15 @@ class Retries:
                 if hopeless or not is_transient(cause) or not await self._back_off(failure):
                     raise failure from None
                 lease.forget_failure(cause)
+
+    async def _connect_on_record(self, record: timeline.Timeline) -> Transaction:
+        with record.during(self._shard, self._scan, Phase.QUEUEING):
+            await self._leases.wait_for_place(self._lease)
+        with record.during(self._shard, self._scan, Phase.CONNECTING):
+            transaction = await self._lease.transaction()
+        with record.during(self._shard, self._scan, Phase.QUEUEING):
+            await wait_for_server(self._leases, self._lease, transaction)
+        return transaction
 
     async def after(self, error: ShardError, transaction: Transaction) -> None:
         """Returns when the statement is to be sent again; else raises."""

@@ -20,6 +20,7 @@ from asyncexec.postgres.pooler.reparse import Reparse
 from asyncexec.postgres.retries import Retries, may_pass
 from asyncexec.postgres.settings import Settings, set_locally
 from asyncexec.postgres.transaction import Transaction
+from asyncexec.runtime import timeline
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.runtime.telemetry import Span
 from asyncexec.sql.outline import outline
@@ -84,7 +85,7 @@ class Scan:
 
     async def run(self) -> None:
         request, stats = self._request, self._stats
-        retries = Retries(self._leases, self._lease, request.shard, request.sql)
+        retries = Retries(self._leases, self._lease, request.shard, request.sql, stats)
         span, failure = Span("asyncexec.scan", request.sql, request.shard), None
         received, round_trips = stats.bytes_received, stats.round_trips
         try:
@@ -372,6 +373,9 @@ class Scan:
         stats.bytes_sent += flight.bytes_sent
         stats.connection_wait_seconds += flight.started_at - queued_at
         stats.server_wait_seconds += ended_at - flight.started_at - flight.paused_seconds
+        if (record := timeline.CURRENT.get()) is not None:
+            first_row_at = flight.first_row_at or ended_at
+            record.add_flight(stats, queued_at, flight.started_at, first_row_at, ended_at)
 
 
 def _declared_oid(arg: object) -> int:
