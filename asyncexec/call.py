@@ -38,6 +38,7 @@ from asyncexec.recovery import NO_SUCH_DATABASE, Recovery
 from asyncexec.runtime.stats import QueryStats
 from asyncexec.runtime.telemetry import Span
 from asyncexec.runtime.turnstile import Turnstile
+from asyncexec.statement import Sql, as_text
 from asyncexec.values.batch import Batch
 
 T = TypeVar("T")
@@ -108,13 +109,13 @@ class Call:
         self,
         shared: Shared,
         only: tuple[str, ...] | None,
-        query: Node | str,
+        query: Node | Sql,
         args: Sequence[object],
         timeout: float | None,
         partial: bool,
     ) -> None:
         if not isinstance(query, Node | str):
-            raise PlanError(f"a query is a plan or SQL, not {type(query).__name__}")
+            query, args = as_text(query, args)
         self.on_each_shard = self.first_row_only = False
         self._shared = shared
         self._only = only

@@ -19,6 +19,7 @@ from asyncexec.nodes.base import Node
 from asyncexec.postgres.pool import Pool
 from asyncexec.result import Result, Row, Stream
 from asyncexec.runtime.stats import ExecutorStats
+from asyncexec.statement import Sql
 
 
 def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
@@ -52,7 +53,7 @@ class Executor:
 
     async def run(
         self,
-        query: Node | str,
+        query: Node | Sql,
         /,
         *args: object,
         timeout: float | None = None,
@@ -63,7 +64,7 @@ class Executor:
 
     def stream(
         self,
-        query: Node | str,
+        query: Node | Sql,
         /,
         *args: object,
         timeout: float | None = None,
@@ -75,7 +76,7 @@ class Executor:
 
     async def explain(
         self,
-        query: Node | str,
+        query: Node | Sql,
         /,
         *args: object,
         analyze: bool = False,
@@ -87,34 +88,34 @@ class Executor:
             checks.flag("analyze", analyze)
         )
 
-    async def plan(self, sql: str, /, *args: object, timeout: float | None = None) -> Node:
+    async def plan(self, sql: Sql, /, *args: object, timeout: float | None = None) -> Node:
         """Without `args`, they are given to `run` and prune nothing."""
         return await self._call(sql, args, timeout, False).plan()
 
     async def each(
-        self, sql: str, /, *args: object, timeout: float | None = None, partial: bool = False
+        self, sql: Sql, /, *args: object, timeout: float | None = None, partial: bool = False
     ) -> Result:
         """Run a statement as it is on every shard. The first column is `_shard`."""
-        if not isinstance(sql, str):
+        if isinstance(sql, Node):
             raise PlanError(f"each takes SQL, not {type(sql).__name__}")
         call = self._call(sql, args, timeout, partial)
         call.on_each_shard = True
         return Result(*await call.collect())
 
     async def fetch(
-        self, query: Node | str, /, *args: object, timeout: float | None = None
+        self, query: Node | Sql, /, *args: object, timeout: float | None = None
     ) -> list[Row]:
         return (await self.run(query, *args, timeout=timeout)).rows()
 
     async def fetchrow(
-        self, query: Node | str, /, *args: object, timeout: float | None = None
+        self, query: Node | Sql, /, *args: object, timeout: float | None = None
     ) -> Row | None:
         call = self._call(query, args, timeout, False)
         call.first_row_only = True
         return next(iter(Result(*await call.collect()).rows()), None)
 
     async def fetchval(
-        self, query: Node | str, /, *args: object, column: int = 0, timeout: float | None = None
+        self, query: Node | Sql, /, *args: object, column: int = 0, timeout: float | None = None
     ) -> Any:
         row = await self.fetchrow(query, *args, timeout=timeout)
         return None if row is None else row[column]
@@ -165,7 +166,7 @@ class Executor:
         return f"<Executor shards={self.shards}>"
 
     def _call(
-        self, query: Node | str, args: tuple[object, ...], timeout: float | None, partial: bool
+        self, query: Node | Sql, args: tuple[object, ...], timeout: float | None, partial: bool
     ) -> Call:
         limit = (
             self._shared.shards.options.timeout
