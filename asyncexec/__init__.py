@@ -54,8 +54,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "nodes":
-            return import_module(f"{__name__}.nodes")
+        if name in ("dask", "nodes", "sync"):
+            return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pyarrow as pa
 
+from asyncexec import frames, notebook
 from asyncexec.call import Call
 from asyncexec.errors import Error, PlanError
 from asyncexec.nodes.base import column_names
@@ -17,6 +18,10 @@ from asyncexec.postgres.python_values import columns_to_python
 from asyncexec.runtime.stats import QueryStats
 from asyncexec.values.batch import Batch
 from asyncexec.values.export import Exporter, to_table
+
+if TYPE_CHECKING:
+    import pandas
+    import polars
 
 _FEW_ROWS = 4096
 
@@ -91,11 +96,21 @@ class Result:
         decimal that holds them all."""
         return to_table(self._columns, self._batches, numeric)
 
+    def to_pandas(self, *, numeric: pa.DataType | None = None) -> pandas.DataFrame:
+        """With Arrow dtypes, which keep NULLs, integers and decimals exact, and need no copy."""
+        return frames.to_pandas(self.to_arrow(numeric=numeric))
+
+    def to_polars(self, *, numeric: pa.DataType | None = None) -> polars.DataFrame:
+        return frames.to_polars(self.to_arrow(numeric=numeric))
+
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def __repr__(self) -> str:
         return f"<Result columns={self.columns} rowcount={self.rowcount}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.table(self._columns, self._batches, self.rowcount, list(self.failures))
 
 
 class Stream:
@@ -173,6 +188,10 @@ class Stream:
         if self._query is None:
             raise PlanError("enter the stream first: `async with executor.stream(…) as batches:`")
         return self._query
+
+    def _empty(self) -> pa.RecordBatch:
+        """For the types of a stream that has ended without a row."""
+        return self._export(Batch.nulls(self._entered.columns or ()))
 
     def _planned_names(self) -> Sequence[str] | None:
         return column_names(self._entered.root.node)

@@ -1,0 +1,298 @@
+"""The executor for code that blocks: scripts, threads, forking servers and notebooks.
+
+Each executor has a thread that runs its event loop, so it does not matter whether the caller's
+thread has one.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
+
+import pyarrow as pa
+
+from asyncexec import executor as asynchronous
+from asyncexec import result
+from asyncexec.catalog.config import ShardsArgument
+from asyncexec.errors import ClosedError, Error, PlanError
+from asyncexec.runtime.loop_thread import LoopThread
+from asyncexec.runtime.stats import ExecutorStats, QueryStats
+
+__all__ = ["Executor", "Stream", "connect"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
+    """As `asyncexec.connect`. Use it in a `with`, close it, or just let it go."""
+    return Executor(_Home(partial(asynchronous.connect, shards, **options)), None)
+
+
+class _Bound(NamedTuple):
+    """An asynchronous object, and the thread on which it lives."""
+
+    thread: LoopThread
+    inner: Any
+
+
+class _Home:
+    """The asynchronous executor of this process. A forked child makes its own."""
+
+    def __init__(self, make: Callable[[], asynchronous.Executor]) -> None:
+        self._make = make
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one held
+        self._bound: _Bound | None = None
+        self._closed = False
+        self.executor = make()
+        # Otherwise no thread starts yet, and a server that is about to fork stays free of them.
+        if self.executor._shared.undiscovered:
+            try:
+                self.bound().thread.run(self.executor.__aenter__)
+            except BaseException:
+                self.close()
+                raise
+
+    def bound(self) -> _Bound:
+        with self._lock():
+            if self._closed:
+                raise ClosedError("the executor is closed")
+            if self._bound is None or self._bound.thread.inherited:
+                if self._bound is not None:
+                    self.executor = self._make()
+                self._bound = _Bound(LoopThread(self.executor.close), self.executor)
+                weakref.finalize(self, self._bound.thread.stop)
+            return self._bound
+
+    def close(self) -> None:
+        with self._lock():
+            self._closed = True
+        if self._bound is not None:
+            self._bound.thread.stop()
+            self._bound.thread.join()
+
+    def _lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The method of the same name on the inner object, waited for."""
+
+    @wraps(method)
+    def call(self: _Calls, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        thread, inner = self._bound()
+        own: Callable[P, Awaitable[T]] = getattr(inner, method.__name__)
+        return thread.run(partial(own, *args, **kwargs))
+
+    return call
+
+
+def _opening(
+    method: Callable[Concatenate[Any, P], object], wrapper: Callable[[_Bound, object], T]
+) -> Callable[Concatenate[Any, P], T]:
+    """Likewise for a method that gives something to enter."""
+
+    @wraps(method)
+    def call(self: _Calls, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        thread, inner = self._bound()
+        return wrapper(_Bound(thread, getattr(inner, method.__name__)(*args, **kwargs)), self)
+
+    return call
+
+
+class _Block(Generic[T]):
+    """An `async with` block, entered and left from another thread."""
+
+    def __init__(self, bound: _Bound, owner: object) -> None:
+        self._thread = bound.thread
+        self._manager: AbstractAsyncContextManager[T] = bound.inner
+        self._owner = owner  # an executor closes once nothing refers to it
+        self._entered: T | None = None
+        self._disarm: Callable[[], object] = lambda: None
+
+    def __enter__(self) -> Self:
+        if self._entered is not None:
+            raise PlanError(f"a {type(self).__name__.lower()} can be entered only once")
+        try:
+            self._thread.run(self._enter)
+        except BaseException as error:
+            if self._entered is not None:  # Ctrl-C came just too late to stop it
+                self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._disarm()
+        try:
+            self._thread.run(partial(self._manager.__aexit__, *error))
+        except ClosedError:
+            if error[0] is None:
+                raise
+
+    async def _enter(self) -> None:
+        self._entered = await self._manager.__aenter__()
+        leave = partial(self._manager.__aexit__, GeneratorExit, GeneratorExit(), None)
+        # One that is dropped while open is left as if by an exception.
+        self._disarm = weakref.finalize(self, self._thread.start, leave).detach
+
+
+class Stream(_Block[result.Stream]):
+    """A query's rows as `pyarrow.RecordBatch`es: an iterator, and a source for Arrow's readers.
+
+    The query starts on entering or on first use, and stops on leaving, on `close`, or when the
+    stream is dropped.
+    """
+
+    def __init__(self, bound: _Bound, owner: object) -> None:
+        super().__init__(bound, owner)
+        self._peeked: list[pa.RecordBatch] = []
+        self._schema: pa.Schema | None = None
+        self._claimed = threading.Lock()
+        self._closed = False
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._peeked.clear()
+        if self._entered is not None:
+            with suppress(ClosedError):  # the executor has stopped it already
+                super().__exit__(None, None, None)
+
+    @property
+    def columns(self) -> list[str]:
+        return self._started().columns
+
+    @property
+    def failures(self) -> dict[str, Error]:
+        return self._started().failures
+
+    @property
+    def stats(self) -> QueryStats:
+        return self._started().stats
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Waits for the first batch, which stays to be read."""
+        if self._schema is None:
+            with suppress(StopIteration):
+                self._peeked.append(next(self))
+        if self._schema is None:
+            self._schema = self._started()._empty().schema
+        return self._schema
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pa.RecordBatch:
+        if self._peeked:
+            return self._peeked.pop()
+        stream = self._started()
+        try:
+            batch = self._thread.run(partial(anext, stream, None))
+        except BaseException:
+            self.close()
+            raise
+        if batch is None:
+            raise StopIteration
+        if self._schema is None:
+            self._schema = batch.schema
+        return batch
+
+    def __arrow_c_schema__(self) -> object:
+        return self.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        reader = pa.RecordBatchReader.from_batches(self.schema, self._read_once())
+        return reader.__arrow_c_stream__(requested_schema)
+
+    def _read_once(self) -> Iterator[pa.RecordBatch]:
+        # A second reader would take what is left for all there is.
+        if not self._claimed.acquire(blocking=False):
+            raise PlanError("a stream can be read only once; use run() to read rows twice")
+        yield from self
+
+    def _started(self) -> result.Stream:
+        if self._entered is None:
+            if self._closed:
+                raise ClosedError("the stream is closed")
+            self.__enter__()
+        assert self._entered is not None
+        return self._entered
+
+
+class _Calls:
+    """What an executor and a transaction have in common."""
+
+    def _bound(self) -> _Bound:
+        raise NotImplementedError
+
+    run = _blocking(asynchronous.Executor.run)
+    each = _blocking(asynchronous.Executor.each)
+    explain = _blocking(asynchronous.Executor.explain)
+    fetch = _blocking(asynchronous.Executor.fetch)
+    fetchrow = _blocking(asynchronous.Executor.fetchrow)
+    fetchval = _blocking(asynchronous.Executor.fetchval)
+    stream = _opening(asynchronous.Executor.stream, Stream)
+
+
+class Executor(_Calls):
+    """`asyncexec.Executor` without `await`. Any number of threads may use one at once."""
+
+    def __init__(self, home: _Home, only: tuple[str, ...] | None) -> None:
+        self._home = home
+        self._only = only
+        self._view: _Bound | None = None
+
+    plan = _blocking(asynchronous.Executor.plan)
+    refresh = _blocking(asynchronous.Executor.refresh)
+
+    @property
+    def shards(self) -> list[str]:
+        return self._home.executor.shards if self._only is None else list(self._only)
+
+    def only(self, *names: str) -> Executor:
+        """This executor, restricted to some shards. It shares connections and needs no close."""
+        root = self._home.executor
+        restricted = (root if self._only is None else root.only(*self._only)).only(*names)
+        return Executor(self._home, tuple(restricted.shards))
+
+    def stats(self) -> ExecutorStats:
+        """Each pool's use and waits, at this moment."""
+        thread, inner = self._bound()
+
+        async def read() -> Any:
+            return inner.stats()
+
+        stats: ExecutorStats = thread.run(read)
+        return stats
+
+    def close(self) -> None:
+        """Stop every query, close every connection and end the thread."""
+        if self._only is None:
+            self._home.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<sync.Executor shards={self.shards}>"
+
+    def _bound(self) -> _Bound:
+        bound = self._home.bound()
+        if self._only is None:
+            return bound
+        if self._view is None or self._view.thread is not bound.thread:
+            self._view = _Bound(bound.thread, bound.inner.only(*self._only))
+        return self._view
