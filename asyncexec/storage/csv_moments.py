@@ -1,0 +1,121 @@
+"""Dates and times in a CSV column: how they are written, and ISO 8601's text for them."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.storage.csv_numbers import all_match, matching
+from asyncexec.values import types
+from asyncexec.values.types import PgType
+
+# More than six digits would be rounded away.
+_SECONDS = r":[0-5][0-9](?:\.[0-9]{1,6}0*)?"
+_ISO_CLOCK = rf"(?:[01][0-9]|2[0-3]):[0-5][0-9](?:{_SECONDS})?"
+_HALF_DAY_CLOCK = rf"(?:0?[1-9]|1[0-2]):[0-5][0-9](?:{_SECONDS})? ?[AaPp][Mm]"
+_CLOCK = rf"(?:{_ISO_CLOCK}|[0-9]:[0-5][0-9](?:{_SECONDS})?|{_HALF_DAY_CLOCK})"
+_ZONE = r"(?:Z| UTC| ?[-+](?:0[0-9]|1[0-5])(?::?[0-5][0-9])?)"
+_ISO_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_ISO = rf"{_ISO_DATE}(?:[T ]{_ISO_CLOCK}(?:Z|[-+][0-9:]+)?)?"
+_SHORT = "[0-9]{1,2}"
+_YEAR_FIRST = f"[0-9]{{4}}(?:-{_SHORT}-|/{_SHORT}/){_SHORT}|[0-9]{{4}}\\.[0-9]{{2}}\\.[0-9]{{2}}"
+_YEAR_LAST = f"{_SHORT}(?:-{_SHORT}-|/{_SHORT}/|\\.{_SHORT}\\.)[0-9]{{4}}"
+_DATE = f"(?:{_YEAR_FIRST}|{_YEAR_LAST})"
+_MOMENT = f"{_DATE}(?:(?:T|,? ){_CLOCK}{_ZONE}?)?"
+# A bare 1:30 is as likely a score or a ratio.
+_TIME = f"{_ISO_CLOCK}|[0-9]:[0-5][0-9]{_SECONDS}|{_HALF_DAY_CLOCK}"
+_SHAPES = {
+    types.DATE: _DATE,
+    types.TIMESTAMP: f"{_DATE}(?:(?:T|,? ){_CLOCK})?",
+    types.TIMESTAMPTZ: f"{_DATE}(?:T|,? ){_CLOCK}{_ZONE}",
+    types.TIME: _TIME,
+}
+_YEAR_LAST_PARTS = "^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]([0-9]{4})"
+_REORDERED = {"DMY": r"\3-\2-\1", "MDY": r"\3-\1-\2"}
+
+
+class Moments:
+    """What is known of a column while it may yet hold dates or times."""
+
+    def __init__(self, date_order: str | None) -> None:
+        self._shapes = list(_SHAPES)
+        self.orders = [date_order] if date_order else list(_REORDERED)
+        self.year_last = False
+        self.example: tuple[int, str] | None = None  # a line, and its value that reads both ways
+
+    @property
+    def type(self) -> PgType | None:
+        return self._shapes[0] if self._shapes and self.orders else None
+
+    def observe(self, values: pa.Array, lines: pa.Array) -> None:
+        if self.type is None:
+            return
+        fitting: list[PgType] = []
+        for shape in self._shapes:
+            implied = shape is types.TIMESTAMP and types.DATE in fitting
+            if implied or all_match(values, _SHAPES[shape]):
+                fitting.append(shape)
+        self._shapes = fitting
+        if self.type in (None, types.TIME):
+            return
+        if all_match(values, _ISO_DATE + ".*"):
+            if _days(values) is None:
+                self._shapes = []
+            return
+        self.year_last |= pc.match_substring_regex(values, _YEAR_LAST_PARTS).true_count > 0
+        days = {order: _days(_iso_dates(values, order)) for order in self.orders}
+        self.orders = [order for order in self.orders if days[order] is not None]
+        if self.example is None and len(self.orders) > 1:
+            row = pc.index(pc.equal(*days.values()), False).as_py()
+            if row >= 0:
+                self.example = lines[row].as_py(), values[row].as_py()
+
+
+def _days(values: pa.Array) -> pa.Array | None:
+    """The dates with which they start, if the calendar has them all."""
+    if pc.starts_with(values, "0000").true_count:
+        return None
+    try:
+        return pc.binary_slice(values.view(pa.binary()), 0, 10).view(pa.string()).cast(pa.date32())
+    except pa.ArrowInvalid:
+        return None
+
+
+def _iso_dates(values: pa.Array, order: str | None) -> pa.Array:
+    if order is not None:
+        values = pc.replace_substring_regex(values, _YEAR_LAST_PARTS, _REORDERED[order])
+    for pattern, replacement in (
+        (r"^([0-9]{4})[/.]([0-9]{1,2})[/.]", r"\1-\2-"),
+        (r"^([0-9]{4})-([0-9])-", r"\1-0\2-"),
+        (r"^([0-9]{4}-[0-9]{2})-([0-9])($|[^0-9])", r"\1-0\2\3"),
+    ):
+        values = pc.replace_substring_regex(values, pattern, replacement)
+    return values
+
+
+def normalise(values: pa.Array, order: str | None) -> pa.Array:
+    """Whatever is not a date or a time of a known form is left for PostgreSQL's rules to judge."""
+    if all_match(values, f"{_ISO}|{_ISO_CLOCK}"):
+        return values
+    iso = _iso_dates(values, order)
+    iso = pc.replace_substring_regex(iso, "(^|T| )([0-9]:)", r"\10\2")
+    for old, new in ((", ", " "), (" UTC", "Z"), (" +", "+"), (" -", "-")):
+        iso = pc.replace_substring(iso, old, new)
+    if pc.match_substring_regex(iso, "[Mm]").true_count:
+        iso = _whole_day_clocks(iso)
+    return pc.if_else(matching(values, f"{_MOMENT}|{_CLOCK}"), iso, values)
+
+
+def _whole_day_clocks(values: pa.Array) -> pa.Array:
+    parts = pc.extract_regex(
+        values,
+        "^(?P<day>.*[T ]|)(?P<hour>[0-9]{2})(?P<rest>:[0-9:.]+) ?(?P<half>[AaPp])[Mm](?P<zone>.*)$",
+    )
+    day, hour, rest, half, zone = parts.flatten()
+    hours = pc.if_else(pc.equal(hour, "12"), 0, hour.cast(pa.int64()))
+    hours = pc.add(hours, pc.if_else(pc.equal(pc.ascii_lower(half), "p"), 12, 0))
+    hour = pc.ascii_lpad(hours.cast(pa.string()), 2, "0")
+    return pc.coalesce(pc.binary_join_element_wise(day, hour, rest, zone, ""), values)
+
+
+def doubtful(values: pa.Array) -> pa.Array:
+    """Which normalised values PostgreSQL would read by its DateStyle, or give a century."""
+    return pc.match_substring_regex(values, "^[0-9]{1,2}[-/. ][0-9]{1,2}[-/. ][0-9]")
