@@ -15,10 +15,11 @@ apt_install() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
 }
 
+# Usage: conda_install DIRECTORY PACKAGE
 conda_install() {
   local tool
   tool=$(command -v micromamba || command -v mamba || command -v conda) || return 1
-  "$tool" create --yes --quiet --prefix "$PWD/.postgres" --override-channels --channel conda-forge "$@"
+  "$tool" create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge "$2"
 }
 
 has_compiler() {
@@ -33,6 +34,10 @@ has_postgres() {
 
 has_pgbouncer() {
   PATH=$PATH:/usr/sbin:/usr/local/sbin command -v pgbouncer >/dev/null
+}
+
+has_minio() {
+  command -v "${ASYNCEXEC_MINIO:-minio}" >/dev/null || [ -x .minio/bin/minio ]
 }
 
 # The tests start their own, so the service that the package brings is not wanted.
@@ -59,9 +64,9 @@ fi
 if ! has_postgres; then
   # Root runs the server as another user, who may not be able to read this directory.
   if [ "$(id -u)" = 0 ]; then
-    apt_install postgresql || conda_install postgresql || true
+    apt_install postgresql || conda_install .postgres postgresql || true
   else
-    conda_install postgresql || apt_install postgresql || true
+    conda_install .postgres postgresql || apt_install postgresql || true
   fi
   has_postgres || {
     echo "Install PostgreSQL 14 or later, or set ASYNCEXEC_POSTGRES_BIN to its bin directory." >&2
@@ -74,4 +79,10 @@ if [[ ,${1:-}, == *,test,* ]]; then
     echo "PgBouncer could not be installed, so its tests will fail until it is on PATH." >&2
   command -v openssl >/dev/null || apt_install openssl ||
     echo "openssl could not be installed, so the tests of TLS will fail." >&2
+fi
+
+if [[ ,${1:-}, == *,test,* || ,${1:-}, == *,bench,* ]]; then
+  has_minio || conda_install .minio minio-server ||
+    echo "MinIO could not be installed (that needs micromamba, mamba or conda), so the tests of" \
+      "S3 will fail until it is on PATH or ASYNCEXEC_MINIO names it." >&2
 fi

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 from time import perf_counter
 from typing import Self, cast
+from urllib.parse import urlsplit
 
 from asyncexec.errors import ConfigurationError
 from asyncexec.postgres.conninfo import write_uri
@@ -26,14 +27,17 @@ class Link:
 
     Delays are never shorter than asked, and up to a timer tick (about 1 ms) longer each way.
     `link.dsn` is a URI whatever form `dsn` has. Of several hosts, it leads to the first that is up.
+    Any other server is named as `tcp://host:port`, and is then reached on loopback at `link.port`.
     """
 
     def __init__(self, dsn: str, *, round_trip: float = 0.0) -> None:
-        self._target = Dsn.parse(dsn, "a Link")
+        plain = isinstance(dsn, str) and dsn.startswith("tcp://")
+        self._target = _tcp_address(dsn) if plain else Dsn.parse(dsn, "a Link")
         if not 0 <= round_trip < math.inf:
             raise ConfigurationError(f"round_trip must be a number of seconds, not {round_trip!r}")
         self.round_trip = round_trip
         self.dsn = ""  # the same database, through the link
+        self.port = 0
         self.bytes_to_server = 0
         self.bytes_to_client = 0
         self.connections_made = 0
@@ -46,7 +50,11 @@ class Link:
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
         self._listener = await loop.create_server(self._accept, LOOPBACK, 0)
-        self.dsn = _redirect(self._target, self._listener.sockets[0].getsockname()[1])
+        self.port = self._listener.sockets[0].getsockname()[1]
+        if isinstance(self._target, Dsn):
+            self.dsn = _redirect(self._target, self.port)
+        else:
+            self.dsn = f"tcp://{LOOPBACK}:{self.port}"
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -86,14 +94,23 @@ class Link:
 
     async def _dial(self, server: _End) -> None:
         loop = asyncio.get_running_loop()
-        for host in self._target.hosts:
+        target = self._target
+        for address in [h.address() for h in target.hosts] if isinstance(target, Dsn) else [target]:
             with suppress(OSError):
-                if isinstance(address := host.address(), str):
+                if isinstance(address, str):
                     await loop.create_unix_connection(lambda: server, address)
                 else:
                     await loop.create_connection(lambda: server, *address)
                 return
         server.connection_lost(None)
+
+
+def _tcp_address(url: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.hostname and parts.port:
+            return parts.hostname, parts.port
+    raise ConfigurationError("a Link to a plain server needs tcp://host:port")
 
 
 def _redirect(dsn: Dsn, port: int) -> str:
