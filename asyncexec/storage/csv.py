@@ -19,7 +19,7 @@ from asyncexec.storage.csv_dialect import Dialect, find_dialect
 from asyncexec.storage.csv_moments import Moments
 from asyncexec.storage.csv_numbers import Notation, Numbers
 from asyncexec.storage.csv_options import CsvOptions
-from asyncexec.storage.csv_records import Offsets, problem
+from asyncexec.storage.csv_text import Offsets, from_line, problem, utf8_chunks
 from asyncexec.values import types
 from asyncexec.values.batch import BATCH_ROWS
 from asyncexec.values.types import Column, Columns, Kind, PgType
@@ -86,7 +86,7 @@ class _Evidence:
 def inspect(open_stream: OpenStream, name: str, options: CsvOptions | None = None) -> CsvLayout:
     """`open_stream` gives the file afresh, decompressed. `name` is for messages."""
     options = options or CsvOptions()
-    with closing(csv_records.utf8_chunks(open_stream, name, options.encoding)) as chunks:
+    with closing(utf8_chunks(open_stream, name, options.encoding)) as chunks:
         dialect = find_dialect(chunks, name, options)
     names = _column_names(dialect, name)
     declared = options.declared
@@ -171,8 +171,9 @@ def _parsed(
     positions: Sequence[int],
 ) -> Generator[tuple[list[pa.Array], Offsets], None, None]:
     delimiter, line = dialect.delimiter, dialect.data_line
-    with closing(csv_records.utf8_chunks(open_stream, name, options.encoding)) as chunks:
-        for piece in csv_records.pieces(csv_records.from_line(chunks, line), name, delimiter, line):
+    with closing(utf8_chunks(open_stream, name, options.encoding)) as chunks:
+        body = from_line(chunks, line)
+        for piece in csv_records.pieces(body, name, delimiter, line, dialect.spaced):
             arrays = csv_records.fields(
                 piece, name, delimiter, options.null, dialect.width, positions
             )

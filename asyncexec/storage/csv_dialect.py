@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from asyncexec.storage.csv_options import CsvOptions, is_delimiter
-from asyncexec.storage.csv_records import from_line, problem
+from asyncexec.storage.csv_text import from_line, problem
 
 _DELIMITERS = (",", ";", "\t", "|")
 _SAMPLE_BYTES = 1 << 20
@@ -29,6 +29,7 @@ class Dialect:
     width: int
     header_line: int
     data_line: int
+    spaced: bool = False  # a space follows each delimiter, as the header shows
 
 
 class _Row(NamedTuple):
@@ -71,7 +72,7 @@ def find_dialect(chunks: Iterator[bytes], name: str, options: CsvOptions) -> Dia
     if (sep := _SEP_LINE.match(first[:100].decode(errors="ignore"))) and is_delimiter(sep[1]):
         delimiter, line = delimiter or sep[1], 2
     line = max(line, options.header or 1)
-    sample = _sample(from_line(_both(first, chunks), line))
+    sample = _sample(from_line(chain([first], chunks), line))
     text, complete = sample.decode(), len(sample) < _SAMPLE_BYTES
 
     readings = []
@@ -94,14 +95,12 @@ def find_dialect(chunks: Iterator[bytes], name: str, options: CsvOptions) -> Dia
             "the first row looks like data, not like the names of columns",
             f"Set the option header to false if there is none, or to {top.line} if this is it.",
         )
-    if _ends_in_quotes(text, top, line):
+    lines = islice(io.StringIO(text, newline=""), top.line - line, top.next_line - line)
+    written, delimiter = "".join(lines), reading.delimiter
+    if _has_open_quote(written, delimiter):
         raise problem(name, top.line, "a quote is never closed", "The file may be truncated.")
-    return Dialect(reading.delimiter, tuple(top.cells), reading.width, top.line, top.next_line)
-
-
-def _both(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
-    yield first
-    yield from rest
+    spaced = written.count(delimiter + " ") == written.count(delimiter) > 0
+    return Dialect(delimiter, tuple(top.cells), reading.width, top.line, top.next_line, spaced)
 
 
 def _sample(chunks: Iterator[bytes]) -> bytes:
@@ -128,15 +127,10 @@ def _rows(text: str, delimiter: str, first_line: int, complete: bool) -> list[_R
     return rows
 
 
-def _ends_in_quotes(text: str, row: _Row, first_line: int) -> bool:
+def _has_open_quote(record: str, delimiter: str) -> bool:
     """Python's reader closes a quote at the end of the text, so a header could swallow the file."""
-    lines = islice(io.StringIO(text, newline=""), row.line - first_line, None)
-    written = "".join(islice(lines, row.next_line - row.line))
-    return (
-        next(lines, None) is None
-        and written.count('"') > sum(2 * cell.count('"') for cell in row.cells)
-        and written.count('"') % 2 == 1
-    )
+    lines = io.StringIO(record + "\n.", newline="")
+    return len(list(csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "))) < 2
 
 
 def _count_titles(rows: list[_Row]) -> int:

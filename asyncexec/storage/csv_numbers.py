@@ -134,13 +134,7 @@ class Numbers:
                 return [first, None]  # "1,2" may as well be a list
         elif not (told or declared or first.decimal in self._marks or first.thousands == ","):
             return [None]  # 192.168.100.200 and 555 123 456 are no numbers
-        elif options.thousands is None and first.thousands == "." and not declared:
-            return [first if "," in self._marks or self._short_groups else None]
         return [first]
-
-    @property
-    def _short_groups(self) -> bool:
-        return self.example is not None and self.example[1].count(".") < 3
 
     def type(self, notation: Notation) -> PgType:
         if self._floating and not self.too_long_for_float8:

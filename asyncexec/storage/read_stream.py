@@ -140,7 +140,7 @@ class ReadStream(Generic[T]):
                 reach = self._distance
         # Refilling a block at a time would leave nothing to combine.
         self._refill_at = reach - (min(reach // 4, self._max_combined) or 1)
-        if self._reads.unissued and issue:
+        if self._reads.unissued and issue and self._issuing is None:
             self._issue()
 
     def _admit(self, block: int, now: bool) -> bool:
