@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 import venv
 from pathlib import Path
 
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WAYS = ("wheel", "sdist", "git", "no-compiler")
 NO_COMPILER = {"CC": "/nonexistent/cc", "LDSHARED": "/nonexistent/cc"}
 _LEFTOVERS = (".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "_compiled.c")
+_BUILD_SDIST = "import sys, setuptools.build_meta as backend; backend.build_sdist(sys.argv[1])"
 _INSPECT = """
 import importlib.util, asyncexec
 print(asyncexec.__file__)
@@ -42,10 +44,10 @@ def run(*command, cwd, **variables):
     return done
 
 
-def build_sdist(python, scratch, *options):
+def build_sdist(python, scratch):
     """From a copy, so that nothing is left in the checkout and nothing stale is taken from it."""
     source = shutil.copytree(ROOT, scratch / "source", ignore=shutil.ignore_patterns(*_LEFTOVERS))
-    run(python, "-m", "build", "--sdist", "--outdir", scratch, *options, source, cwd=scratch)
+    run(python, "-c", _BUILD_SDIST, scratch, cwd=source)
     shutil.rmtree(source)
     return next(scratch.glob("asyncexec-*.tar.gz"))
 
@@ -74,7 +76,8 @@ def main(ways):
     with tempfile.TemporaryDirectory(prefix="asyncexec-packaging-") as directory:
         scratch = Path(directory).resolve()
         builder = new_environment(scratch / "builder")
-        run(builder, "-m", "pip", "install", "build", cwd=scratch)
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+        run(builder, "-m", "pip", "install", *project["build-system"]["requires"], cwd=scratch)
         sdist = build_sdist(builder, scratch)
         for way in ways:
             started, home, source = time.monotonic(), scratch / way, sdist

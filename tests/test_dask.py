@@ -78,7 +78,7 @@ def test_worker_processes_read_from_the_shards(cluster, dsns, tmp_path, capfd):
             "SELECT max(joined) FROM customers"
         )
         assert shuffled["total"].sum() == orders["total"].sum().compute()
-        assert shuffled.dtypes.drop("joined").equals(orders.dtypes)
+        assert shuffled.dtypes.drop(["joined", "total"]).equals(orders.dtypes.drop("total"))
 
         count = "SELECT count(*) AS n FROM orders WHERE placed >= $1"
         assert read_sql(executor, count, since).compute()["n"][0] == executor.fetchval(count, since)

@@ -16,7 +16,8 @@ from tests.support import PATIENCE_SECONDS
 
 SERVICE = Path(__file__).parent.parent / "examples" / "web" / "service.py"
 ORDERS = """CREATE TABLE orders AS
-            SELECT id::int8, id % 7 AS customer_id, '<b>' || repeat('x', 200) AS status, 1.5 AS total
+            SELECT id::int8, id % 7 AS customer_id, 1.5 AS total,
+                   '<b>' || repeat('x', 200) AS status
             FROM generate_series({first}, 200000, 2) id"""
 
 

@@ -30,7 +30,9 @@ PANELS = {
     "Best customers": """
         SELECT customer_id, sum(total) AS spent
         FROM orders GROUP BY 1 ORDER BY 2 DESC NULLS LAST, 1 LIMIT 5""",
-    "Orders by shard": "SELECT _shard AS shard, count(*) AS orders FROM orders GROUP BY 1 ORDER BY 1",
+    "Orders by shard": """
+        SELECT _shard AS shard, count(*) AS orders
+        FROM orders GROUP BY 1 ORDER BY 1""",
 }
 EXPORT = "SELECT id, customer_id, status, total FROM orders WHERE id > $1"
 SAMPLE_ORDERS = """
