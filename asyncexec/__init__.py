@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from asyncexec.executor import Executor, connect
     from asyncexec.nodes import Node
     from asyncexec.result import Result, Row, Stream
+    from asyncexec.storage.buffer_pool import BufferPool
+    from asyncexec.storage.read_stream import ReadStream
 
 __all__ = [
+    "BufferPool",
     "ClosedError",
     "ConfigurationError",
     "DataError",
@@ -31,6 +34,7 @@ __all__ = [
     "Node",
     "PlanError",
     "QueryTimeout",
+    "ReadStream",
     "ResourceError",
     "Result",
     "Row",
@@ -49,6 +53,8 @@ _MODULES = {
     "Result": "result",
     "Row": "result",
     "Stream": "result",
+    "BufferPool": "storage.buffer_pool",
+    "ReadStream": "storage.read_stream",
 }
 
 if not TYPE_CHECKING:

@@ -348,7 +348,8 @@ class Call:
         named: Mapping[str, Shard] = shards.outside
         if isinstance(evaluator, str) and evaluator in shards.by_name:
             named = {evaluator: shards.by_name[evaluator]}
-        return Environment(self._view(), shards.options, shards.tasks, named)
+        files = self._attempt.files
+        return Environment(self._view(), shards.options, shards.tasks, named, shards.store, files)
 
     def _view(self) -> Mapping[str, Shard]:
         return self._planned.shards if self._planned else self._shared.view(self._only)

@@ -182,3 +182,4 @@ class Executor:
         shards.pools.refuse_new_connections()
         await shards.tasks.wait()
         await shards.pools.close()
+        await shards.store.close()

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from asyncexec.nodes.base import Operator, estimated_rows
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.sites import Site
-from asyncexec.runtime.stats import NodeStats, QueryStats, ScanStats
+from asyncexec.runtime.stats import FileStats, NodeStats, QueryStats, ScanStats
 
 # For `str.translate`, where the tree cannot be drawn with lines.
 ASCII = str.maketrans("├└│─", "|`|-")
@@ -41,6 +41,8 @@ def _lines(site: Site, first_indent: str, indent: str, analyzed: bool) -> Iterat
         yield f"{indent}  SQL: {printable(node.sql.strip())}"
         if site.stats.scan is not None:
             yield f"{indent}  {_scan_figures(site.stats.scan)}"
+    if site.stats.files is not None:
+        yield from (f"{indent}  {line}" for line in _file_figures(site.stats.files))
     parts = node.child_titles() if isinstance(node, Operator) else ()
     for child, part in zip_longest(site.children, parts):
         branch, trunk = ("└─ ", "   ") if child is site.children[-1] else ("├─ ", "│  ")
@@ -77,6 +79,20 @@ def _scan_figures(scan: ScanStats) -> str:
         f"round trips={scan.round_trips} "
         f"connection wait={_milliseconds(scan.connection_wait_seconds)} "
         f"server wait={_milliseconds(scan.server_wait_seconds)}"
+    )
+
+
+def _file_figures(files: FileStats) -> Iterator[str]:
+    yield (
+        f"Files: read={files.files} skipped={files.files_skipped} "
+        f"row groups read={files.row_groups} skipped={files.row_groups_skipped} "
+        f"bytes={_size(files.bytes_read)}"
+    )
+    buffers = files.buffers
+    yield (
+        f"Buffers: hit={buffers.hit} read={buffers.read} joined in flight={buffers.joined} "
+        f"reads issued={buffers.reads_issued} mean look-ahead={buffers.mean_distance:.1f} "
+        f"I/O wait={_milliseconds(buffers.wait_seconds)}"
     )
 
 

@@ -86,6 +86,7 @@ class Recovery:
             return False
         self._forget()
         attempt.shards_are_listed = False
+        attempt.files.clear()
         if not self._cured and planned and planned.catalog_made_at < planner.catalog.made_at:
             self._cured.append("")  # under load, the first call to notice refreshes for the rest
             return True

@@ -1,6 +1,11 @@
-"""`python -m tests.fuzz [COUNT [FIRST_SEED]]`: random queries against the oracle."""
+"""`python -m tests.fuzz [--files] [COUNT [FIRST_SEED]]`: random queries against the oracle.
+
+With `--files`, part of each table has been moved into files.
+"""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import asyncpg
 import uvloop
@@ -8,6 +13,7 @@ import uvloop
 import asyncexec
 from asyncexec.planner.reduce import JOIN_METHODS, RULES
 from asyncexec.testing import Cluster
+from tests.archives import FORGET_ARCHIVED, archive, index_orders
 from tests.conftest import SCHEMA, keep_shard
 from tests.random_queries import random_query
 from tests.sql_support import PLACED, disagreement, forcing, oracle_answer, without_rules
@@ -29,12 +35,14 @@ VARIANTS = {
 TURNS = [*VARIANTS, *[*VARIANTS][-6:] * 2]
 
 
-async def faults(dsns, oracle, seeds):
+async def faults(dsns, oracle, seeds, files=None):
     """Each query runs as it would for anyone, and again in the variant whose turn it is."""
-    async with asyncexec.connect(dsns, **PLACED) as executor:
+    async with asyncexec.connect(dsns, files=files, **PLACED) as executor:
+        if files:
+            await index_orders(executor)
         for turn, name in enumerate(TURNS):
             options, rules = VARIANTS[name]
-            async with asyncexec.connect(dsns, **PLACED, **options) as variant:
+            async with asyncexec.connect(dsns, files=files, **PLACED, **options) as variant:
                 without_rules(variant, *rules)
                 for seed in (seed for seed in seeds if seed % len(TURNS) == turn):
                     sql = random_query(seed)
@@ -46,11 +54,14 @@ async def faults(dsns, oracle, seeds):
                         yield f"seed {seed} {name}: {fault}"
 
 
-async def run(cluster, seeds):
-    dsns = [await cluster.create_database(f"few{i}", SMALL + keep_shard(i, 3)) for i in range(3)]
-    oracle = await asyncpg.connect(await cluster.create_database("few", SMALL))
+async def run(cluster, seeds, folder=None):
+    name, script = ("fewer", SMALL + FORGET_ARCHIVED) if folder else ("few", SMALL)
+    dsns = [
+        await cluster.create_database(f"{name}{i}", script + keep_shard(i, 3)) for i in range(3)
+    ]
+    oracle = await asyncpg.connect(await cluster.create_database(name, SMALL))
     found = []
-    async for fault in faults(dsns, oracle, seeds):
+    async for fault in faults(dsns, oracle, seeds, folder and await archive(oracle, folder)):
         print(fault, flush=True)
         found.append(fault)
     await oracle.close()
@@ -58,8 +69,10 @@ async def run(cluster, seeds):
 
 
 if __name__ == "__main__":
-    count, first = (int(n) for n in [*sys.argv[1:], *["20000", "0"][len(sys.argv) - 1 :]])
-    with Cluster(settings={"jit": "off"}) as cluster:
-        failed = len(uvloop.run(run(cluster, range(first, first + count))))
+    numbers = [argument for argument in sys.argv[1:] if argument != "--files"]
+    count, first = (int(n) for n in [*numbers, *["20000", "0"][len(numbers) :]])
+    with Cluster(settings={"jit": "off"}) as cluster, tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if "--files" in sys.argv else None
+        failed = len(uvloop.run(run(cluster, range(first, first + count), folder)))
     print(f"{count - failed} passed, {failed} failed")
     sys.exit(bool(failed))

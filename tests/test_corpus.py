@@ -48,12 +48,12 @@ def arrangements(cluster, dsns):
     return uvloop.run(create())
 
 
-async def check_corpus(executor, oracle, skip=None, may_refuse=False):
+async def check_corpus(executor, oracle, skip=(), may_refuse=False):
     faults = []
     for sql in CORPUS:
         if sql not in _answers:
             _answers[sql] = await oracle_answer(oracle.connection, sql)
-        if skip is None or skip not in sql:
+        if not any(word in sql for word in skip):
             faults.append(await disagreement(executor, _answers[sql], sql, may_refuse=may_refuse))
     assert not any(faults), "\n".join(filter(None, faults))
 
@@ -63,7 +63,7 @@ async def check_corpus(executor, oracle, skip=None, may_refuse=False):
 async def test_each_arrangement(connect, oracle, arrangements, shards, placed):
     options = PLACED if placed else {"replicated": ["countries"]}
     executor = await connect(arrangements[shards], isolated=False, **options)
-    await check_corpus(executor, oracle, "public.customers" if shards == "schemas" else None)
+    await check_corpus(executor, oracle, ["public.customers"] * (shards == "schemas"))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from asyncexec.catalog.database import SYSTEM_SCHEMAS, Attribute, Database, Func
 from asyncexec.catalog.inquiries import Contacts, Inquiry
 from asyncexec.catalog.placements import Locator, Placement
 from asyncexec.catalog.shards import Shard, Shards
-from asyncexec.errors import ConfigurationError, PlanError, ShardUnavailable, suggest
+from asyncexec.errors import ConfigurationError, DataError, PlanError, ShardUnavailable, suggest
 from asyncexec.postgres.pool import Pool
+from asyncexec.storage.file_set import FileSet
 
 
 class NotRead(Exception):
@@ -21,6 +22,13 @@ class NotRead(Exception):
     def __init__(self, name: str, shards: Sequence[str]) -> None:
         self.name = name
         self.shards = shards
+
+
+class NotListed(Exception):
+    """The catalog must be given the `files` of this table."""
+
+    def __init__(self, table: str) -> None:
+        self.table = table
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +44,12 @@ class Table:
     key: str | None = None
     named_shard: bool = False
     vacant: bool = False  # its shards are left out, and `relations` only tells its columns
+    files: FileSet | None = None  # with more of its rows, or with all if it has no `relations`
+    files_of: Sequence[str] | None = None  # the only shards whose rows in the files are wanted
+
+    @property
+    def is_sharded(self) -> bool:
+        return not self.replicated and (self.files is None or bool(self.relations or self.unread))
 
     @cached_property
     def holders(self) -> dict[Relation, str]:
@@ -48,6 +62,9 @@ class Table:
     @cached_property
     def columns(self) -> dict[str, Attribute]:
         """Those that it has on any shard, in the first one's order."""
+        if self.files is not None and not self.relations:
+            own = self.files.columns.items()
+            return {name: Attribute(t, (t.name, -1), False, False, False) for name, t in own}
         columns: dict[str, Attribute] = {}
         for relation in self.holders:
             if relation.columns.keys() != columns.keys():
@@ -75,6 +92,7 @@ class Catalog:
         self.all_shards = shards.by_name
         self.made_at = made_at
         self.readings = 0  # grows with what it knows
+        self.files: dict[str, FileSet] = {}
         self._databases: defaultdict[Pool, Database] = defaultdict(Database)
         self._pools = dict.fromkeys(shard.pool for shard in self.all_shards.values())
         self._placed = {t: p for p in self.options.placements for t in p.keys}
@@ -124,7 +142,7 @@ class Catalog:
             if not others.relations:
                 raise NotRead(name, [owner.name, *others.unread])
             return Table(name, {owner.name: next(iter(others.holders))}, {}, named_shard=True)
-        if named_shard and len(path) == 2:
+        if named_shard and len(path) == 2 and ".".join(path) not in self.options.files:
             named_shard = self._means_the_shard(qualifiers[0], name, shards)
         if named_shard:
             shard_name, *qualifiers = qualifiers
@@ -134,11 +152,15 @@ class Catalog:
                 )
             shards = {shard_name: shards[shard_name]}
         table = self._look_up(name, qualifiers, shards)
+        if self.options.files and not named_shard:
+            table = self._with_files(table, qualifiers, shards, left_out)
         if not table.relations and table.unread:
             raise NotRead(name, table.unread)
-        if not table.relations:
+        if not table.relations and table.files is None:
             databases = {self.database(shard) for shard in shards.values()}
-            known = sorted({other for database in databases for other in database.table_names})
+            known = sorted(
+                {n for d in databases for n in d.table_names} | self.options.files.keys()
+            )
             advice = (
                 suggest(qualifiers[0], shards)
                 if qualifiers and name in known
@@ -201,7 +223,7 @@ class Catalog:
             else:
                 missing[shard.name] = path
         table = Table(name, relations, missing, unread)
-        declared = self._declared_as(table, bool(schemas), shards)
+        declared = self._declared_as(table, bool(schemas), shards, self._declared)
         placement = self._placed.get(declared)
         table = replace(
             table,
@@ -213,10 +235,48 @@ class Catalog:
             self._tables[name] = table
         return table
 
-    def _declared_as(self, table: Table, qualified: bool, shards: Mapping[str, Shard]) -> str:
+    def _with_files(
+        self,
+        table: Table,
+        schemas: Sequence[str],
+        shards: Mapping[str, Shard],
+        left_out: Collection[str],
+    ) -> Table:
+        sources = self.options.files
+        key = self._declared_as(table, bool(schemas), shards, sources)
+        if not table.relations and schemas:
+            full = f"{schemas[0]}.{table.name}"
+            key = table.name if schemas[0] == "public" and full not in sources else full
+        if key not in sources:
+            return table
+        if not table.relations:
+            # Files beside some other shard's table are not these shards' own.
+            whole = self._look_up(table.name, schemas, self.all_shards)
+            if whole.relations:
+                return table
+            if unread := [shard for shard in whole.unread if shard not in left_out]:
+                raise NotRead(table.name, unread)
+        if key not in self.files:
+            raise NotListed(key)
+        files = self.files[key]
+        if any(relation.view_query for relation in table.holders):
+            raise ConfigurationError(f'files cannot add rows to "{key}", which is a view')
+        if not table.relations:
+            if not files.files:
+                label = files.source.label(files.listing.folder)
+                raise DataError(f'{label} has no files, for the table "{key}"', sqlstate="58P01")
+            return Table(table.name, {}, {}, files=files)
+        if shards is self.all_shards or table.replicated or len(shards) == len(self.all_shards):
+            return replace(table, files=files)
+        owned = "_shard" in files.columns
+        return replace(table, files=files, files_of=tuple(shards)) if owned else table
+
+    def _declared_as(
+        self, table: Table, qualified: bool, shards: Mapping[str, Shard], names: Collection[str]
+    ) -> str:
         """A bare name in the configuration means what it would in a query."""
         for shard, relation in table.relations.items():
-            if (full := f"{relation.schema}.{table.name}") in self._declared:
+            if (full := f"{relation.schema}.{table.name}") in names:
                 return full
             if qualified:
                 bare = self._look_up(table.name, (), {shard: shards[shard]}).relations.get(shard)

@@ -87,7 +87,11 @@ def keyed(
 def read_password(value: object, owner: str) -> Password | None:
     if isinstance(value, str) and is_storable(value):
         # Only the whole value can name a variable, since a password may hold any characters.
-        return _expand(value, f"the password of {owner}") if _VARIABLE.fullmatch(value) else value
+        return (
+            expand_variables(value, f"the password of {owner}")
+            if _VARIABLE.fullmatch(value)
+            else value
+        )
     if value is None or callable(value):
         return value
     raise ConfigurationError(f"the password of {owner} must be valid text or a function")
@@ -110,10 +114,12 @@ def read_servers(
 
 
 def read_dsn(text: object, owner: str) -> Dsn:
-    return Dsn.parse(_expand(text, f"the DSN of {owner}") if isinstance(text, str) else text, owner)
+    return Dsn.parse(
+        expand_variables(text, f"the DSN of {owner}") if isinstance(text, str) else text, owner
+    )
 
 
-def _expand(text: str, what: str) -> str:
+def expand_variables(text: str, what: str) -> str:
     def look_up(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise ConfigurationError(

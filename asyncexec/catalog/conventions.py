@@ -22,10 +22,16 @@ class Conventions:
 
     def __init__(self, given: Settings) -> None:
         overridden = {name.lower() for name, _ in given}
+        self._given_zone = {name.lower(): value for name, value in given}.get("timezone")
         self._names = [name for name in NAMES if name.lower() not in overridden]
         self._defaults: dict[Pool, Mapping[str, str]] = {}
         self.chosen: Mapping[str, str] = {}  # replaced only by different values
         self.awaited_until: float | None = None  # after which no query waits for the first shard
+
+    @property
+    def in_utc(self) -> bool:
+        zone = self._given_zone or self.chosen.get("TimeZone", "")
+        return zone.upper() in ("UTC", "ETC/UTC", "GMT")
 
     def knows(self, pool: Pool) -> bool:
         return pool in self._defaults

@@ -3,17 +3,19 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from asyncexec.catalog.checks import byte_count, flag, is_storable, names, read_dsn, seconds
 from asyncexec.catalog.discovery import Search, read_searches
+from asyncexec.catalog.files import read_files
 from asyncexec.catalog.placements import Placement, read_placements
 from asyncexec.errors import ConfigurationError, suggest
 from asyncexec.postgres.dsn import Dsn
 from asyncexec.postgres.endpoint import Limits
 from asyncexec.postgres.pools import Pools
 from asyncexec.runtime.tasks import Tasks
+from asyncexec.storage.sources import FileSource
 
 MAX_FETCH_SIZE = 2**31 - 1
 MAX_PREFETCH = 1024
@@ -43,6 +45,7 @@ class Options:
     isolated: bool | None = None
     evaluator: str | Dsn | Literal[False] | None = None
     trusted_functions: frozenset[str] = frozenset()
+    files: Mapping[str, FileSource] = field(default_factory=dict)
 
     def new_pools(self, tasks: Tasks) -> Pools:
         return Pools(
@@ -108,5 +111,6 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "refresh_interval": seconds,
     "isolated": flag,
     "evaluator": _evaluator,
+    "files": lambda name, value: read_files(value),
     "trusted_functions": lambda name, value: frozenset(names(name, value)),
 }

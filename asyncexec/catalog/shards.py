@@ -22,6 +22,7 @@ from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.settings import Settings
 from asyncexec.runtime.tasks import Tasks
 from asyncexec.sql.quote import identifier
+from asyncexec.storage.store import Store
 
 T = TypeVar("T")
 
@@ -65,6 +66,7 @@ class Shards:
         self.options = options
         self.tasks = Tasks()
         self.pools = options.new_pools(self.tasks)
+        self.store = Store(options.files)
         self.inquiries = Inquiries(self.tasks, 2 * options.connect_timeout)
         self.health = Health(self.tasks)
         self.conventions = Conventions(options.settings)

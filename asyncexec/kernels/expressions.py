@@ -51,6 +51,16 @@ class Rows:
     def where(self, condition: Expression) -> buffers.Mask:
         return buffers.is_true(self._boolean(condition))
 
+    def items(self, parameter: Expression) -> Vector:
+        """Of an argument that is an array. One that is NULL counts as having a NULL."""
+        array = Rows(Batch((), [], 1), self.args)._value(parameter)
+        if not isinstance(array, Vector) or (element := array.type.element) is None:
+            raise UnsupportedError("ANY takes a list here, and only a server can read its text")
+        lists = array.array.flatten()[0]
+        return Vector(
+            element, pa.nulls(1, element.storage) if lists.null_count else lists.flatten()
+        )
+
     def _only(self, positions: Indices) -> Rows:
         if len(positions) == len(self):
             return self
@@ -119,6 +129,8 @@ class Rows:
                 return operators.negate(self.evaluate(args[0]))
             case "in":
                 return self._in(args)
+            case "any":
+                return operators.is_among(self.evaluate(args[0]), self.items(args[1]))
             case "||":
                 return operators.concatenate(*map(self.evaluate, args))
             case "~~" | "!~~":

@@ -43,6 +43,11 @@ def as_texts(vector: Vector) -> pa.Array:
     return vector.array.cast(pa.string())
 
 
+def are_short(texts: pa.Array) -> bool:
+    """Whether none can have more digits than a numeric holds."""
+    return bool((pc.max(pc.binary_length(texts)).as_py() or 0) <= _MAX_SCALE)
+
+
 def as_decimals(vector: Vector) -> list[Decimal | None]:
     return [None if text is None else Decimal(text) for text in as_texts(vector).to_pylist()]
 

@@ -112,6 +112,20 @@ def like(values: Vector, patterns: Vector) -> Vector:
     return Vector(types.BOOL, pa.array(results, mask=unknown))
 
 
+def like_prefix(pattern: str) -> str:
+    """What every match starts with."""
+    return re.split(r"[%_\\]", pattern, maxsplit=1)[0]
+
+
+def is_among(values: Vector, wanted: Vector) -> Vector:
+    """`values = ANY(wanted)`."""
+    common = casts.common_type([values.type, wanted.type], "the operator =")
+    keys, known = (equality_key(casts.cast(v, common), "an operand of =") for v in (values, wanted))
+    found = buffers.is_true(pc.is_in(keys, known, skip_nulls=True))
+    unknown = ~buffers.valid(keys) & (len(known) > 0) | ~found & (known.null_count > 0)
+    return Vector(types.BOOL, pa.array(found, mask=unknown))
+
+
 def _like_as_regex(pattern: str) -> str:
     parts = []
     for token in re.findall(r"\\.?|.", pattern, re.DOTALL):

@@ -8,9 +8,11 @@ from asyncexec.nodes.aggregate import Aggregate
 from asyncexec.nodes.append import Append
 from asyncexec.nodes.arguments import Outer
 from asyncexec.nodes.base import Node
+from asyncexec.nodes.file_scan import FileScan
 from asyncexec.nodes.filter import Filter
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.hash_join import HashJoin
+from asyncexec.nodes.index_scan import IndexScan
 from asyncexec.nodes.limit import Limit
 from asyncexec.nodes.local_scan import LocalScan
 from asyncexec.nodes.merge_append import MergeAppend
@@ -22,9 +24,11 @@ from asyncexec.nodes.sort import Sort
 __all__ = [
     "Aggregate",
     "Append",
+    "FileScan",
     "Filter",
     "ForeignScan",
     "HashJoin",
+    "IndexScan",
     "Limit",
     "LocalScan",
     "MergeAppend",

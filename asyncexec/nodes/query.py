@@ -28,6 +28,8 @@ from asyncexec.runtime.space import Space
 from asyncexec.runtime.spool import Spool
 from asyncexec.runtime.stats import NodeStats, QueryStats
 from asyncexec.runtime.tasks import Signal, Tasks
+from asyncexec.storage.file_set import FileSet
+from asyncexec.storage.store import Store
 from asyncexec.values import pools
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns
@@ -47,6 +49,8 @@ class Environment:
     options: Options
     tasks: Tasks
     evaluators: Mapping[str, Shard]  # which may be outside `shards`
+    store: Store
+    files: dict[str, FileSet]  # those that this call has listed
 
     def shard_of(self, scan: ForeignScan) -> Shard:
         evaluates = isinstance(scan, PlannedScan) and scan.shard in self.evaluators
@@ -145,6 +149,13 @@ class Query:
             return batches
         finally:
             await self.close()
+
+    async def files(self, table: str) -> FileSet:
+        """Listed once, so that every scan of them sees the same."""
+        listed = self.environment.files
+        return listed.get(table) or listed.setdefault(
+            table, await self.environment.store.look(table)
+        )
 
     def abort(self, error: Error) -> None:
         """Stop at once. Whoever reads on gets `error`, never a short result."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asyncexec.catalog.catalog import Catalog, Table
@@ -25,6 +25,7 @@ from asyncexec.planner.from_clause import FromClause
 from asyncexec.planner.namespace import Level, bound_column, check_hidden_columns_stay_hidden, use
 from asyncexec.sql import names
 from asyncexec.sql.deparse import hole
+from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import Tree, conjuncts, strings, target, transform, unwrap, walk
 
 Ctes = Mapping[str, Cte]
@@ -85,7 +86,24 @@ class Binder:
         """A view must be expanded only if it is to mean what it would on one server."""
         alone = self._catalog.options.isolated or table.named_shard or len(self._shards) == 1
         is_view = any(relation.view_query for relation in table.holders)
+        if is_view and not table.named_shard and self._reads_files(table, set()):
+            return True
         return is_view and not alone and not table.replicated
+
+    def _reads_files(self, view: Table, seen: set[str]) -> bool:
+        text = next(iter(view.holders)).view_query if view.holders else None
+        if not self._catalog.options.files or text is None or text in seen:
+            return False
+        seen.add(text)
+        for kind, fields in walk(parse(text, generated=True)):
+            if kind == "RangeVar":
+                with suppress(PlanError):  # it is a common table expression
+                    table = self.find_table(
+                        [*filter(None, [fields.get("schemaname")]), fields["relname"]]
+                    )
+                    if (table.files and table.relations) or self._reads_files(table, seen):
+                        return True
+        return False
 
     @contextmanager
     def inside_view(self, view: Table) -> Iterator[None]:

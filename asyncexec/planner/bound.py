@@ -54,7 +54,7 @@ class TableSource(Source):
 
     @property
     def sharded(self) -> bool:
-        return not self.table.replicated
+        return self.table.is_sharded
 
 
 @dataclass(eq=False)
@@ -179,6 +179,17 @@ def tables_in(root: object, seen: set[Cte] | None = None) -> Iterator[TableSourc
             yield from tables_in(cte.body, seen)
 
 
+def reads_files(hole: Tree) -> bool:
+    """From the fields of a Hole. Its `_part` note says that it is only the shards or the files."""
+    source = hole.get("_value")
+    has_files = isinstance(source, TableSource) and source.table.files is not None
+    return has_files and hole.get("_part") != "shards"
+
+
+def file_items(root: object) -> list[Tree]:
+    return [fields for kind, fields in walk(root) if kind == "Hole" and reads_files(fields)]
+
+
 def is_closed(query: Tree) -> bool:
     """Whether it can be run by itself."""
     inside: set[object] = {query["_block"]}
@@ -206,7 +217,8 @@ def signature(value: Any) -> Any:
             held = fields["_value"]
             if isinstance(held, TableSource):
                 holders = () if held.table.vacant else held.table.holders
-                return held.alias, held.only, held.sample and held, *holders
+                part = held.table.files, fields.get("_part")
+                return held.alias, held.only, held.sample and held, *part, *holders
             return held
         if kind == "Literals":
             return signature(fields["_items"])

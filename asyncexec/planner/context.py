@@ -165,6 +165,7 @@ class Context:
         tables = (source.table for source in tables_in(root))
         return any(
             self.crowded
+            or t.files is not None
             or self.evaluator_name not in t.relations
             or not (t.replicated or len(t.holders) == 1)
             for t in tables
@@ -195,8 +196,9 @@ class Context:
 
     async def try_out(self, node: Node) -> Columns:
         """A node's columns, from a run in which no scan gives a row."""
+        shards = self.catalog.shards
         environment = Environment(
-            self.shards, self.options, self.catalog.shards.tasks, self._evaluators
+            self.shards, self.options, shards.tasks, self._evaluators, shards.store, {}
         )
         query = Query(Limit(node, 0), environment, args=[None] * len(self.parameters))
         try:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from asyncexec.errors import ShardError
 from asyncexec.nodes.arguments import Arg
-from asyncexec.planner.bound import TableSource, tables_in
+from asyncexec.planner.bound import TableSource, file_items, tables_in
 from asyncexec.planner.context import Context
 from asyncexec.planner.writer import Writer
 from asyncexec.postgres import messages, parameters
@@ -15,12 +15,14 @@ from asyncexec.postgres.flight import Step
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.sql.deparse import deparse
-from asyncexec.sql.tree import Tree
+from asyncexec.sql.tree import Tree, conjuncts
 
 _SETTINGS = (("jit", "off"), ("max_parallel_workers_per_gather", "0"))
 _NO_PLAN = {"Plan Rows": 1000, "Plan Width": 32, "Total Cost": 100}
 # With at least this many values for each row, a column is taken to repeat none across shards.
 _NEARLY_UNIQUE = 0.9
+# The part of the rows that a condition keeps, where no server has statistics.
+FILE_SELECTIVITY = 1 / 4
 
 
 class Size(NamedTuple):
@@ -70,6 +72,7 @@ def _plan(question: _Question) -> dict[str, Any]:
 
 def _sample(context: Context, sources: Sequence[TableSource]) -> tuple[str, float]:
     """A shard that holds much of the largest table, and how many times more all hold."""
+    sources = [source for source in sources if source.table.relations]
     tables = [source.table for source in sources if source.sharded]
     if not tables:
         shards = [s for s in context.shards if all(s in t.table.relations for t in sources)]
@@ -97,7 +100,15 @@ def _size(context: Context, query: Tree, asked: _Question) -> Size:
     # The shards' groups may be the same ones, and a limit holds for all of them together.
     reduces = query["_block"].aggregated or query.keys() & {"distinctClause", "limitCount"}
     scale = 1 if reduces and context.places.of_query(query) is None else asked.scale
-    return Size(plan["Plan Rows"] * scale, plan["Plan Width"], plan["Total Cost"] * asked.scale)
+    rows, work = plan["Plan Rows"] * scale, plan["Total Cost"] * asked.scale
+    for hole in () if reduces else file_items(query):
+        table = hole["_value"].table
+        # The files' rows are taken to meet the conditions as often as the shards' do.
+        live = sum(relation.estimated_rows for relation in table.holders)
+        guess = FILE_SELECTIVITY ** len(conjuncts(query.get("whereClause")))
+        stored = table.files.estimated_rows * (min(rows / live, 1) if live else guess)
+        rows = stored + rows * (hole.get("_part") != "files")
+    return Size(rows, plan["Plan Width"], work)
 
 
 def _ask_values(context: Context, source: TableSource, name: str) -> _Question:

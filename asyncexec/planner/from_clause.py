@@ -136,7 +136,7 @@ class FromClause:
             bound = self._binder.expression(clause, self._level([]), self._ctes)
             source.sample = deparse.deparse_sample(bound)
         item = self._leaf(source, alias)
-        hidden = (*SYSTEM_COLUMNS, *[SHARD] * source.sharded)
+        hidden = (*SYSTEM_COLUMNS * bool(table.relations), *[SHARD] * source.sharded)
         item.hidden = [Field.of(source, name) for name in hidden if name not in visible]
         return deparse.hole(source, alias), item
 

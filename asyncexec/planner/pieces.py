@@ -112,6 +112,20 @@ def for_exists(query: Tree) -> Tree:
     return at_most(query, 1)
 
 
+def one_row_for_exists(query: Tree, applies: Callable[[Tree], bool] = lambda _: True) -> Tree:
+    """`for_exists`, for each outermost EXISTS to whose subquery it `applies`."""
+
+    def narrow(kind: str, fields: Tree) -> Tree | None:
+        if fields.get("subLinkType") != "EXISTS_SUBLINK":
+            return None
+        inner = fields["subselect"]["SelectStmt"]
+        narrowed = {"subselect": {"SelectStmt": for_exists(inner)}} if applies(inner) else None
+        return narrowed and {kind: fields | narrowed}
+
+    narrowed: Tree = transform(query, narrow)
+    return narrowed
+
+
 def pieces_in(root: object) -> list[Piece]:
     return [f["_value"] for _, f in walk(root) if isinstance(f.get("_value"), Piece)]
 

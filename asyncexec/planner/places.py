@@ -12,6 +12,7 @@ from asyncexec.planner.bound import (
     TableSource,
     identity_of,
     outputs,
+    reads_files,
     resolved,
     tables_in,
 )
@@ -109,7 +110,7 @@ class Places:
         kind, fields = unwrap(item)
         match kind:
             case "Hole" if isinstance(fields["_value"], TableSource):
-                return _of_table(fields["_value"])
+                return None if reads_files(fields) else _of_table(fields["_value"])
             case "Hole":
                 return self.anywhere if "_sent" in fields else None
             case "JoinExpr" if fields["jointype"] == "JOIN_INNER":

@@ -26,7 +26,9 @@ from asyncexec.planner.survey import Attempt, Findings, Relisted, Survey
 from asyncexec.planner.turns import give_a_turn
 from asyncexec.postgres.errand import Description
 from asyncexec.postgres.pool import Pool
+from asyncexec.runtime.tasks import together
 from asyncexec.sql.parse import check_text, too_deep
+from asyncexec.storage.file_set import FileSet
 
 MAX_KEPT_PLANS = 1024
 MAX_KEPT_CHARS = 4 << 20
@@ -46,6 +48,7 @@ class Planned(NamedTuple):
     trusted: frozenset[Pool]  # chosen where others would have done, while they were in no doubt
     may_write: bool
     hasty: bool  # it runs a subquery before it is known to be needed
+    files: Sequence[FileSet]  # as they were when it was planned
 
 
 @dataclass
@@ -93,7 +96,23 @@ class Planner:
         self, sql: str, args: Sequence[object], only: tuple[str, ...] | None, attempt: Attempt
     ) -> tuple[Planned, Mapping[str, Error]]:
         """With the failures of the shards that a partial answer does without."""
-        key = (sql, only)
+        while True:
+            planned, failures = await self._find_or_make((sql, only), args, attempt)
+            if not planned.files or await self._files_fit(planned, attempt):
+                return planned, failures
+            self.forget(sql, only)
+
+    async def _files_fit(self, planned: Planned, attempt: Attempt) -> bool:
+        """Their columns and their indexes may have changed."""
+        store = self._shards.store
+        found = await together(attempt.look(store, f.source.table) for f in planned.files)
+        self.catalog.files |= {files.source.table: files for files in found}
+        return all(a.shape == b.shape for a, b in zip(found, planned.files, strict=True))
+
+    async def _find_or_make(
+        self, key: _Key, args: Sequence[object], attempt: Attempt
+    ) -> tuple[Planned, Mapping[str, Error]]:
+        sql = key[0]
         self._catch_up()
         try:
             entry = self._entries.get(key)
@@ -225,7 +244,7 @@ class Planner:
         if not attempt.sends_rows_to_shards:
             disabled.add("send_rows")
         if attempt.gathers_everything:
-            disabled.update(set(RULES) - {"push_down_filters", "fuse_schemas"})
+            disabled.update(set(RULES) - {"push_down_filters", "fuse_schemas", "filter_files"})
         context = Context(catalog, roster, bound, disabled, entry.descriptions, args, attempt)
         async with self._shards.health.watching(roster.spares):
             await context.check()
@@ -272,6 +291,7 @@ class Planner:
             chosen - self._shards.health.distrusted,
             bound.may_write and context.options.writable,
             context.hasty and context.options.evaluator is not False,
+            list(dict.fromkeys(filter(None, (source.table.files for source in bound.tables)))),
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
+from contextlib import suppress
 
 from asyncexec.errors import PlanError, ShardError, UnsupportedError
 from asyncexec.nodes.append import Append
@@ -15,18 +16,22 @@ from asyncexec.planner.bound import (
     Binding,
     TableSource,
     bindings,
+    file_items,
     has_note,
     is_closed,
     signature,
     tables_in,
 )
 from asyncexec.planner.context import Context, numbered
+from asyncexec.planner.files.isolated import sent_to_tenants
+from asyncexec.planner.files.scan import scan_files
+from asyncexec.planner.files.split import Parts, table_to_split
 from asyncexec.planner.local_sql import NeedsAServer
 from asyncexec.planner.namespace import bound_column
 from asyncexec.planner.pieces import (
     Candidate,
     as_query,
-    for_exists,
+    one_row_for_exists,
     pieces_in,
     reading,
     shard_query,
@@ -64,6 +69,7 @@ RULES = (
     *(rule.__name__ for rule in _WHOLE_RULES + _SPLITTING_RULES),
     *"merge_in_order push_down_limit append_branches finish_here fuse_schemas".split(),
     *"push_down_filters plan_joins inline_ctes decorrelate batch_subqueries".split(),
+    *"split_files filter_files use_index".split(),
     *JOIN_METHODS,
 )
 
@@ -109,6 +115,8 @@ class Reducer:
         context = self._context
         if not is_closed(query) or not (final or context.needs_shards(query)):
             return await self._reduce_parts(query, outermost)
+        if context.options.files and (done := await self._reduce_files(query, final, outermost)):
+            return done
         if "_joined" in query and (item := _brought_item(query)):
             return await self._reduce_brought(query, item)
         candidate = self._candidate(query, outermost)
@@ -140,6 +148,30 @@ class Reducer:
                 hint="List its columns instead of *, and use no anonymous row outside a subquery.",
             )
         return await self._reduce_parts(query, outermost)
+
+    async def _reduce_files(self, query: Tree, final: bool, outermost: bool) -> Tree | None:
+        """None unless it is for the rules that know of files."""
+        context = self._context
+        if over_piece := await scan_files(context, query):
+            clauses = without(over_piece, "fromClause")
+            alone = context.places.with_subqueries(context.places.anywhere, clauses) is not None
+            joined = {"_joined": True} if alone else {}
+            return await self._reduce(over_piece | joined, final=final, outermost=outermost)
+        source = table_to_split(context, query)
+        if context.options.isolated and file_items(query) and tenants.isolated_place(query):
+            if sent := await sent_to_tenants(
+                context, query, source if outermost else None, self.plan
+            ):
+                return await self._reduce(sent, final=final, outermost=outermost)
+        if source is None:
+            return None
+        parts = Parts(context, source, self.plan)
+        with suppress(NeedsAServer):
+            if (done := await parts.row_by_row(query)) and (final or _can_be_sent(done["_piece"])):
+                return done
+            if not done and (found := await parts.split(query)):
+                return await self._finish(found[0], found[1].finish, found[1].reason, final)
+        return None
 
     def _is_tangled(self, candidate: Candidate) -> bool:
         """Whether its tables and subqueries have no one place."""
@@ -239,7 +271,7 @@ class Reducer:
             query, filters = take_filters(query)
         if self._context.options.isolated and "branches" in query and "withClause" in query:
             query = _with_in_each_branch(query)
-        query = transform(query, self._one_row_for_exists)
+        query = one_row_for_exists(query, self._runs_on_shards)
         branches = [branch["query"]["SelectStmt"] for branch in query.get("branches", ())]
         found = [
             (kind, fields)
@@ -273,13 +305,8 @@ class Reducer:
         reduced: Tree = transform(query, lambda _, fields: by_identity.get(id(fields)))
         return reduced
 
-    def _one_row_for_exists(self, kind: str, fields: Tree) -> Tree | None:
-        if fields.get("subLinkType") != "EXISTS_SUBLINK":
-            return None
-        query = fields["subselect"]["SelectStmt"]
-        if not (is_closed(query) and self._context.needs_shards(query)):
-            return None
-        return {kind: fields | {"subselect": {"SelectStmt": for_exists(query)}}}
+    def _runs_on_shards(self, query: Tree) -> bool:
+        return is_closed(query) and self._context.needs_shards(query)
 
     async def _gather_table(self, fields: Tree, query: Tree, filters: list[Tree]) -> Tree:
         table, source, alias = {"Hole": fields}, fields["_value"], fields["_alias"]
@@ -295,8 +322,8 @@ class Reducer:
             inner = on_shards
         else:
             place = self._context.places.of_item(table)
-            assert place is not None
-            inner = as_query(await self._gather(on_shards, place), names)
+            gathering = self._gather(on_shards, place) if place else self.plan(on_shards)
+            inner = as_query(await gathering, names)
         return {
             "RangeSubselect": {
                 "subquery": {"SelectStmt": inner},

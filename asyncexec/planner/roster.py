@@ -64,7 +64,7 @@ def draw_up(
     for position, (whole, wanted) in enumerate(zip(wholes, reached, strict=True)):
         if is_anywhere(whole):
             host_of(whole)
-        elif not live[position].relations:
+        elif whole.relations and not live[position].relations:
             gone = wanted.relations or any(n in down for n in wanted.unread)
             # With every shard pruned, any one gives the right nothing.
             host = host_of(None if gone or whole.named_shard else whole)

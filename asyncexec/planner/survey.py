@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
-from asyncexec.catalog.catalog import Catalog, NotRead
+from asyncexec.catalog.catalog import Catalog, NotListed, NotRead
 from asyncexec.catalog.inquiries import Contacts
 from asyncexec.catalog.shards import Shard, UnknownShard
 from asyncexec.errors import Error, PlanError, StaleCatalog
@@ -19,10 +19,12 @@ from asyncexec.planner.roster import Roster, draw_up, is_anywhere, needed_shards
 from asyncexec.planner.rules.prune_shards import Kept, Pruner
 from asyncexec.planner.turns import give_a_turn
 from asyncexec.sql.tree import Tree, walk
+from asyncexec.storage.file_set import FileSet
+from asyncexec.storage.store import Store
 
 # How long an executor's first statement waits for the settings of a shard that it does not need.
 _CONVENTIONS_SECONDS = 0.25
-_NO_SHARDS = "there are no shards to run SQL on"
+_NO_SHARDS = "there are no shards to run SQL on, and even a query of files needs one to check it"
 
 
 @dataclass
@@ -36,6 +38,13 @@ class Attempt(Contacts):
     sends_rows_to_shards: bool = True
     gathers_everything: bool = False  # so that PostgreSQL decides what is evaluated
     unknown_names: Sequence[str] = ()  # that `_shard` is compared with
+    files: dict[str, FileSet] = field(default_factory=dict)
+
+    async def look(self, store: Store, table: str) -> FileSet:
+        """Once for each try."""
+        if table not in self.files:
+            self.files[table] = await store.look(table)
+        return self.files[table]
 
 
 class Relisted(Exception):
@@ -98,6 +107,9 @@ class Survey:
             try:
                 if findings := await self._advance(args, attempt):
                     return findings
+            except NotListed as unlisted:
+                files = await attempt.look(self.catalog.shards.store, unlisted.table)
+                self.catalog.files[unlisted.table] = files
             except NotRead as unread:
                 self._names.update(filter(None, [unread.name]))
                 if not await self.read(unread.shards, attempt, any_one=True):

@@ -34,7 +34,7 @@ def refuse_mixing(bound: Bound, places: Places) -> None:
 
 def isolated_place(query: Tree) -> Place | None:
     """The tenants in each of which a query's FROM, WHERE and subqueries run by themselves."""
-    tables = [source.table for source in tables_in(query)]
+    tables = [source.table for source in tables_in(query) if source.table.relations]
     sharded = [table for table in tables if not table.replicated]
     if all(table.named_shard for table in sharded):
         return None

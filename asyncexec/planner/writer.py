@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from asyncexec.catalog.database import Attribute, Relation
 from asyncexec.catalog.shards import Shard
 from asyncexec.errors import UnsupportedError
 from asyncexec.nodes.arguments import Arg, InputColumn, InputRows, Now, RowBound
@@ -162,11 +163,11 @@ class Writer:
             name for name in _HIDDEN_TYPES if name in source.used and name not in source.names
         ]
         # With every column there, the server can suggest the right one for a misspelling.
-        offered = self._purpose == "check" and relation is not None
+        offered = self._purpose == "check" and (relation is not None or not table.relations)
         used = [
             (name, real)
             for name, real in source.real_names.items()
-            if name in source.used or (offered and relation and real in relation.columns)
+            if name in source.used or (offered and _is_offered(table.columns, relation, real))
         ]
         if relation is None or table.vacant:
             assert self._purpose != "run" or table.vacant
@@ -200,6 +201,11 @@ class Writer:
         values = []
         for name, real in used:
             pg_type = self._context.carried_type(source.table.columns[real].type, shard)
+            if pg_type.kind is Kind.ARROW:
+                raise UnsupportedError(
+                    f'column "{real}" of "{source.table.name}" is Arrow\'s {pg_type}, '
+                    "which has no counterpart in PostgreSQL"
+                )
             values.append((name, f"NULL::{self.type_name(pg_type, shard)}{_collate(pg_type)}"))
         for name in hidden:
             row = f"ROW({', '.join(value for _, value in values)})"
@@ -251,6 +257,10 @@ class Writer:
             )
             joins += f" LEFT JOIN ({grouped}) m{which} ON n{which} = {number}"
         return f"(SELECT * FROM {self._input(held.rows, shard)} r{joins} ORDER BY {position})"
+
+
+def _is_offered(columns: Mapping[str, Attribute], relation: Relation | None, name: str) -> bool:
+    return name in relation.columns if relation else columns[name].type.kind is not Kind.ARROW
 
 
 def _travels_as_text(pg_type: PgType) -> bool:

@@ -165,6 +165,10 @@ def _operator(kind: str, name: str, operands: tuple[Expression, ...]) -> Express
         case "AEXPR_IN":
             found = Call("in", operands)
             return found if name == "=" else Call("not", (found,))
+        case "AEXPR_OP_ANY" if name == "=" and isinstance(rest[0], Parameter):
+            return Call("any", operands)
+        case "AEXPR_OP_ALL" if name == "<>" and isinstance(rest[0], Parameter):
+            return Call("not", (Call("any", operands),))
         case "AEXPR_BETWEEN" | "AEXPR_NOT_BETWEEN":
             within = Call("and", (Call(">=", (subject, rest[0])), Call("<=", (subject, rest[1]))))
             return within if kind == "AEXPR_BETWEEN" else Call("not", (within,))

@@ -35,6 +35,7 @@ _BY_ARROW_TYPE = {
     pa.month_day_nano_interval(): types.INTERVAL,
 }
 _BY_EXTENSION_NAME = {"arrow.uuid": types.UUID, "arrow.json": types.JSON}
+_BY_ANNOTATION = {t.kind.value: t for t in (types.NUMERIC, types.JSON, types.JSONB)}
 
 
 class Ingester:
@@ -65,7 +66,7 @@ class Ingester:
         arrays = []
         for column, array in zip(self._columns, batch.columns, strict=True):
             try:
-                arrays.append(_ingest(column.type, array))
+                arrays.append(ingest(column.type, array))
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f'column "{column.name}" of {self._source} holds a value that '
@@ -96,6 +97,17 @@ async def ingested(source: AsyncIterable[object], name: str) -> AsyncGenerator[B
             await close()
 
 
+def stored_type(field: pa.Field) -> PgType:
+    """For a column of a file, whose metadata is not trusted to name a type."""
+    annotated = _BY_ANNOTATION.get(metadata.annotated_kind(field) or "")
+    if annotated is not None and field.type in (pa.string(), pa.large_string()):
+        return annotated
+    found = _pg_type(field.type)
+    if found.kind is Kind.ARROW and pa.types.is_decimal(field.type):
+        return types.NUMERIC
+    return types.JSON if found.kind is Kind.ARROW and pa.types.is_nested(field.type) else found
+
+
 def _pg_type(arrow: pa.DataType) -> PgType:
     if isinstance(arrow, pa.BaseExtensionType):
         known = _BY_EXTENSION_NAME.get(arrow.extension_name)
@@ -122,15 +134,15 @@ def _pg_type(arrow: pa.DataType) -> PgType:
     return PgType(Kind.ARROW, str(arrow), arrow=arrow)
 
 
-def _ingest(pg_type: PgType, array: pa.Array) -> pa.Array:
+def ingest(pg_type: PgType, array: pa.Array) -> pa.Array:
     if array.type == pg_type.storage:
         return array
     if pa.types.is_dictionary(array.type):
-        return _ingest(pg_type, array.dictionary).take(array.indices)
+        return ingest(pg_type, array.dictionary).take(array.indices)
     if isinstance(array, pa.ExtensionArray):
-        return _ingest(pg_type, array.storage)
+        return ingest(pg_type, array.storage)
     if pg_type.element is not None:
-        lists = buffers.list_of(_ingest(pg_type.element, array.flatten()), array)
+        lists = buffers.list_of(ingest(pg_type.element, array.flatten()), array)
         plain_shapes = pa.repeat(b"", len(array))
         fields = list(pg_type.storage)
         return pa.StructArray.from_arrays(

@@ -54,3 +54,10 @@ def annotated_type(field: pa.Field) -> PgType | None:
     if field.type == base.storage:
         return base
     return array_of(base) if field.type == pa.list_(base.storage) else None
+
+
+def annotated_kind(field: pa.Field) -> str | None:
+    try:
+        return str(json.loads((field.metadata or {})[_KEY])["kind"])
+    except (KeyError, TypeError, ValueError):
+        return None

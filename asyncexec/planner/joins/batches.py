@@ -38,8 +38,8 @@ from asyncexec.planner.pieces import (
     Plan,
     Split,
     column_of,
-    for_exists,
     new_query,
+    one_row_for_exists,
     subquery_item,
 )
 from asyncexec.planner.places import Place
@@ -93,7 +93,7 @@ async def in_batches(
         rows.with_values(late).where(list(map(with_guards, graph.late_conditions))).select(wanted)
     )
 
-    query = transform(query, _one_row_for_exists)
+    query = one_row_for_exists(query)
     subqueries = list(_to_split(context, query, source))
     used = [
         term for term in outer_terms([{"SelectStmt": f} for f in subqueries]) if term[0] is source
@@ -124,14 +124,6 @@ async def in_batches(
         [] if has_note(subqueries, "_volatile") else [name for _, name in used],
     )
     return Piece(node, body.columns)
-
-
-def _one_row_for_exists(kind: str, fields: Tree) -> Tree | None:
-    if fields.get("subLinkType") != "EXISTS_SUBLINK":
-        return None
-    return {
-        kind: fields | {"subselect": {"SelectStmt": for_exists(fields["subselect"]["SelectStmt"])}}
-    }
 
 
 def _unrunnable(context: Context, query: Tree) -> list[Tree]:

@@ -201,7 +201,11 @@ def _never_null(graph: Graph, value: Tree, query: Tree) -> bool:
             return False
         real = source.real_names.get(term[1])
         declared = all(real in r.columns and r.columns[real].not_null for r in source.table.holders)
-        return declared and any(hole_value(item) is source for item in items)
+        return (
+            declared
+            and bool(source.table.holders)
+            and any(hole_value(item) is source for item in items)
+        )
 
     inner = [item for unit in graph.units if graph.may_filter(unit) for item in unit.items]
     plain = "groupClause" not in query and "branches" not in query
@@ -281,6 +285,8 @@ def _finds_one_row(query: Tree, keys: list[Term]) -> bool:
     if len(query["fromClause"]) > 1 or not isinstance(source, TableSource):
         return False
     table, given = source.table, {source.real_names.get(name) for _, name in keys}
+    if table.files is not None:
+        return False
     for relation in table.holders:
         primary = {name for name, column in relation.columns.items() if column.in_primary_key}
         if not primary or not primary <= given or relation.has_children:

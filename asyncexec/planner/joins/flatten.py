@@ -87,7 +87,7 @@ def _is_better_lateral(context: Context, unit: Unit) -> bool:
     if unit.kind != "left" or not (context.may_send_rows and context.allows("batch_subqueries")):
         return False
     source = hole_value(unit.items[0])
-    if not isinstance(source, TableSource) or not source.sharded:
+    if not isinstance(source, TableSource) or not source.sharded or source.table.files:
         return False
     large = sum(relation.estimated_rows for relation in source.table.holders) > _MAX_SMALL_ROWS
     keyless = not any(

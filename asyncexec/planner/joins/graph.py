@@ -175,6 +175,8 @@ class Graph:
         """What is left in one unit with no place is a full join, or else cannot be taken apart."""
         if len(self.units) != 1 or (unit := self.units[0]).place or unit.subquery or unit.piece:
             return
+        if unit.is_table_with_files:
+            return
         join = unit.items[0].get("JoinExpr", {})
         if len(unit.items) > 1 or join.get("jointype") != "JOIN_FULL":
             raise NeedsAServer

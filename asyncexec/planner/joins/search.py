@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from asyncexec.planner.bound import Term, has_note
+from asyncexec.planner.bound import Term, file_items, has_note
 from asyncexec.planner.context import Context
 from asyncexec.planner.joins.origins import compare_alike
 from asyncexec.planner.joins.push_down import can_restrict
@@ -192,7 +192,7 @@ class Search:
             or self._units[-1].kind == "full"
         ):
             return []
-        if has_note([unit.items, unit.filters], "_volatile"):
+        if has_note([unit.items, unit.filters], "_volatile") or file_items(unit.items):
             return []
         found = {
             theirs: (ours, theirs)

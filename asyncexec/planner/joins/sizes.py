@@ -60,7 +60,7 @@ class Sizes:
             term: column
             for link in self.links
             for term in link.equal or ()
-            if (column := self.origins.table_column(term))
+            if (column := self.origins.table_column(term)) and column[0].table.relations
         }
         queries = [self._query(position) for position in asked]
         sizes, values = await measure(self._graph.context, queries, list(keys.values()))

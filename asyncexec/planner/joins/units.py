@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from asyncexec.planner.bound import Source, Term, hole_value, sources_in, substitute
+from asyncexec.planner.bound import Source, Term, hole_value, reads_files, sources_in, substitute
 from asyncexec.planner.conditions import TRUE
 from asyncexec.planner.places import Place
 from asyncexec.planner.writer import Piece
@@ -40,6 +40,10 @@ class Unit:
         """Its one item, if that has been planned already."""
         held = hole_value(self.items[0])
         return held if len(self.items) == 1 and isinstance(held, Piece) else None
+
+    @property
+    def is_table_with_files(self) -> bool:
+        return len(self.items) == 1 and reads_files(self.items[0].get("Hole", {}))
 
     def substituted(self, values: Mapping[Term, Tree]) -> Unit:
         return replace(self, items=substitute(self.items, values), on=substitute(self.on, values))

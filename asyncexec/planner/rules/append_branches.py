@@ -1,6 +1,7 @@
 """The branches of a UNION ALL are each planned by themselves, and run at once."""
 
 from asyncexec.nodes.append import Append
+from asyncexec.nodes.base import Node
 from asyncexec.nodes.project import Project
 from asyncexec.planner.bound import Block, is_closed
 from asyncexec.planner.context import Context, numbered
@@ -33,20 +34,10 @@ async def append_branches(context: Context, query: Tree, plan: Plan) -> tuple[Pi
     )
     if any(is_users(column.type) for column in columns) and any(map(has_untyped_output, branches)):
         return None
-    nodes = []
-    for piece in await together(plan(_typed(branch, columns)) for branch in branches):
-        casts = [
-            _cast(name, ours, column.type)
-            for (name, ours), column in zip(piece.columns, columns, strict=True)
-        ]
-        if None in casts:
-            return None
-        plain = casts == [column.name for column in piece.columns]
-        nodes.append(
-            piece.node
-            if plain
-            else Project(piece.node, {f"c{i}": c for i, c in enumerate(casts) if c})
-        )
+    pieces = await together(plan(_typed(branch, columns)) for branch in branches)
+    nodes = [node for piece in pieces if (node := conformed(piece, columns))]
+    if len(nodes) < len(pieces):
+        return None
     node = Append(nodes)
     block = Block(0, names=names)
     targets = [target(input_column(i, block), name) for i, name in enumerate(names)]
@@ -58,6 +49,17 @@ async def append_branches(context: Context, query: Tree, plan: Plan) -> tuple[Pi
     ) and (not whole or "sortClause" in query):
         return None
     return Piece(node, numbered(columns)), finish
+
+
+def conformed(piece: Piece, columns: Columns) -> Node | None:
+    """Its rows in the types of `columns`, if that needs no server."""
+    pairs = zip(piece.columns, columns, strict=True)
+    casts = [_cast(name, ours, column.type) for (name, ours), column in pairs]
+    if None in casts:
+        return None
+    if casts == [column.name for column in piece.columns]:
+        return piece.node
+    return Project(piece.node, {f"c{i}": cast for i, cast in enumerate(casts) if cast})
 
 
 def _is_untyped(value: Tree) -> bool:

@@ -64,6 +64,8 @@ async def _join(
         await sizes.estimate()
     if len(graph.units) > 1:
         piece = await builder.build(search.best(), use)
+    elif graph.units[0].is_table_with_files:
+        piece = await use(Rows.of_unit(graph.units[0]).where(graph.conditions))
     else:
         piece = await builder.build(
             OnShards(1, 0, 0), lambda rows: use(rows.where(graph.conditions))

@@ -14,7 +14,7 @@ def take_filters(query: Tree) -> tuple[Tree, Filters]:
     filters: Filters = defaultdict(list)
 
     def take(condition: Tree | None, items: Iterable[Tree]) -> Tree | None:
-        tables = {source for item in items for source in _never_null_extended(item)}
+        tables = {source for item in items for source in never_null_extended(item)}
         rest: list[Tree] = []
         for part in conjuncts(condition):
             source = _only_source(part)
@@ -41,14 +41,14 @@ def take_filters(query: Tree) -> tuple[Tree, Filters]:
     return without(query, "whereClause") | kept, filters
 
 
-def _never_null_extended(item: Tree) -> list[Source]:
+def never_null_extended(item: Tree) -> list[Source]:
     kind, fields = unwrap(item)
     if kind == "JoinExpr":
         sides = {"JOIN_INNER": ("larg", "rarg"), "JOIN_LEFT": ("larg",), "JOIN_RIGHT": ("rarg",)}
         return [
             s
             for side in sides.get(fields["jointype"], ())
-            for s in _never_null_extended(fields[side])
+            for s in never_null_extended(fields[side])
         ]
     return [source] if isinstance(source := hole_value(item), TableSource) else []
 

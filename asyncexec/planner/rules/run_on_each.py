@@ -3,7 +3,7 @@
 The shards' rows are appended; or with ORDER BY, merged as they stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.kernels.sorting import SortKey, sort_order
@@ -16,7 +16,7 @@ from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.endings import ended, plain_slice, sort_keys, sort_positions
 from asyncexec.planner.pieces import ALIAS, Candidate, as_query, ordinal
 from asyncexec.planner.places import ENDING_CLAUSES
-from asyncexec.planner.rules.fuse_schemas import scan_each
+from asyncexec.planner.rules.fuse_schemas import Scans, scan_each
 from asyncexec.planner.rules.push_down_limit import shard_limit
 from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Piece, Writer
@@ -29,9 +29,24 @@ from asyncexec.values.types import Column, Columns
 
 async def run_on_each(context: Context, candidate: Candidate) -> Tree | None:
     query, place = candidate.query, candidate.body
+    if place is None or not place.spread:
+        return None
+
+    async def scan(on_shards: Tree, order: Sequence[SortKey]) -> Scans:
+        return await scan_each(context, on_shards, place.shards, order)
+
+    return await run_on_parts(context, query, scan, place.shards[0])
+
+
+async def run_on_parts(
+    context: Context,
+    query: Tree,
+    scan: Callable[[Tree, Sequence[SortKey]], Awaitable[Scans]],
+    describer: str | None = None,
+) -> Tree | None:
     wanted = plain_slice(query, context.parameters)
     names = query["_block"].names
-    if place is None or not place.spread or wanted is None:
+    if wanted is None:
         return None
     on_shards = without(query, *ENDING_CLAUSES) | shard_limit(context, query)
     keys: list[SortKey] | None = []
@@ -48,7 +63,7 @@ async def run_on_each(context: Context, candidate: Candidate) -> Tree | None:
         if extra := values[len(names) :]:
             on_shards["targetList"] = [*query.get("targetList", ()), *map(target, extra)]
             on_shards["_block"] = Block(0, names=["?"] * len(values))
-    scans, columns, supplied = await scan_each(context, on_shards, place.shards, keys or ())
+    scans, columns, supplied = await scan(on_shards, keys or ())
     node = (
         scans[0]
         if len(scans) == 1
@@ -59,7 +74,7 @@ async def run_on_each(context: Context, candidate: Candidate) -> Tree | None:
     if node is None:
         return None
     if names is None:
-        names = [column.name for column in await context.describe(query, on=place.shards[0])]
+        names = [column.name for column in await context.describe(query, on=describer)]
     return as_query(
         Piece(ended(supplied(node), wanted, len(names), len(columns)), columns[: len(names)]), names
     )

@@ -1,0 +1,243 @@
+"""Arrow data from outside, as the values that a column of some type would hold after an INSERT."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.errors import DataError, UnsupportedError
+from asyncexec.kernels import casts, numeric, parsing
+from asyncexec.values import buffers, decimals, types
+from asyncexec.values.batch import Vector
+from asyncexec.values.ingest import ingest
+from asyncexec.values.text import to_texts
+from asyncexec.values.types import (
+    FLOATS,
+    INT64_RANGE,
+    INTEGERS,
+    MICROSECONDS_PER_DAY,
+    NUMERICS,
+    STRINGS,
+    Kind,
+    PgType,
+)
+
+_MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+_JSON = (Kind.JSON, Kind.JSONB)
+_MICROSECOND_DIGITS = 6
+_VARLENA_HEADER = 4  # which the modifier of a character type counts
+
+
+class NeedsParsing(Exception):
+    """Only a server can make values of these `texts`."""
+
+    def __init__(self, texts: pa.Array) -> None:
+        self.texts = texts
+
+
+@dataclass(frozen=True)
+class Target:
+    """A column that is to be filled."""
+
+    name: str
+    type: PgType
+    modifier: int = -1  # a length, or the digits of a second
+    not_null: bool = False
+    in_utc: bool = False  # TimeZone is UTC, so a time with no zone needs no server
+
+    def convert(self, array: pa.Array, source: PgType) -> pa.Array:
+        """`source` is the `stored_type` of its field."""
+        try:
+            return self.finish(self._converted(natural(array, source), self.type))
+        except pa.ArrowInvalid as error:
+            raise DataError(f"no room in {self.type}: {error}", sqlstate="22003") from None
+
+    def convert_bound(self, array: pa.Array, source: PgType) -> pa.Array:
+        """A least or greatest value, which may be cut short, or a meaningless NaN."""
+        if source.kind is Kind.TEXT:
+            return natural(array, source).array
+        if source.kind in FLOATS:
+            array = pc.if_else(pc.is_nan(array), None, array)
+        return self.convert(array, source)
+
+    @property
+    def signature(self) -> str:
+        """Equal for targets that make the same of every value."""
+        zone = self.in_utc if self.type.kind in _MOMENTS else ""
+        return f"{self.type.kind} {self.type.precision} {self.type.scale} {self.modifier} {zone}"
+
+    def is_identity(self, source: PgType | None) -> bool:
+        """Whether it leaves every value as it is."""
+        same = source is not None and (source.kind, source.scale) == (
+            self.type.kind,
+            self.type.scale,
+        )
+        return same and (self.modifier < 0 or self.type.kind is Kind.TEXT)
+
+    def finish(self, array: pa.Array) -> pa.Array:
+        """What the modifier does to values of the type."""
+        if self.modifier < 0:
+            return array
+        if self.type.kind in STRINGS:
+            return self._fit_length(array)
+        if self.type.kind in (Kind.TIME, *_MOMENTS[1:]) and self.modifier < _MICROSECOND_DIGITS:
+            ticks = buffers.numbers(array, np.int64)
+            unit = 10 ** (_MICROSECOND_DIGITS - self.modifier)
+            rounded = np.where(
+                np.isin(ticks, INT64_RANGE), ticks, (ticks + unit // 2) // unit * unit
+            )
+            return buffers.from_numbers(rounded, array.type, nulls_of=array)
+        return array
+
+    def may_need_parsing(self, source: PgType) -> bool:
+        ours, theirs = ((t.element or t).kind for t in (self.type, source))
+        if ours in STRINGS or (ours is theirs and ours is not Kind.NUMERIC):
+            return False
+        return not (
+            ours in casts.NUMBERS and theirs in casts.NUMBERS and theirs is not Kind.NUMERIC
+        ) and not self.keeps_order(source)
+
+    def keeps_order(self, source: PgType) -> bool:
+        """Whether the least and the greatest of some stored values are still that after it."""
+        kind = self.type.kind
+        if source.kind in _MOMENTS and kind in _MOMENTS:
+            return self.in_utc or (source.kind is Kind.TIMESTAMPTZ) == (kind is Kind.TIMESTAMPTZ)
+        if source.kind is Kind.NUMERIC and source.precision is None:
+            return False  # it is stored as text
+        if source.kind in casts.NUMBERS:
+            return kind in casts.NUMBERS
+        if source.kind is Kind.TEXT:
+            return kind in (Kind.TEXT, Kind.ENUM)  # for an enum, only equality is asked
+        if source.kind is Kind.BYTEA:
+            return kind in (Kind.BYTEA, Kind.UUID)
+        return source.kind is kind and kind in (Kind.BOOL, Kind.UUID, Kind.TIME)
+
+    def _converted(self, vector: Vector, target: PgType) -> pa.Array:
+        source, array = vector
+        kind = target.kind
+        if array.null_count == len(array):
+            return pa.nulls(len(array), target.storage)
+        if source.kind in STRINGS or (source.kind is Kind.NUMERIC and source.precision is None):
+            if source.kind is Kind.NUMERIC and kind in INTEGERS:
+                return casts.cast(Vector(source, self._parsed(array, source)), target).array
+            return self._parsed(array, target)
+        if source.element is not None and target.element is not None:
+            return self._array(vector, target)
+        if (
+            source.kind is kind
+            and source.storage == target.storage
+            and not (kind is Kind.NUMERIC and source != target)
+        ):
+            return array
+        if source.kind in casts.NUMBERS and kind in casts.NUMBERS:
+            return self._number(vector, target)
+        if source.kind in _MOMENTS and kind in _MOMENTS:
+            return self._moment(vector, target)
+        if source.kind in _JSON and kind in (*_JSON, *STRINGS):
+            return array if kind is not Kind.JSONB else self._parsed(array, target)
+        if source.kind is Kind.BYTEA and kind in (Kind.UUID, *STRINGS):
+            return (
+                array.cast(target.storage)
+                if kind is Kind.UUID
+                else self._parsed(array.cast(pa.string()), target)
+            )
+        if source.kind in INTEGERS and kind is Kind.OID:
+            return array.cast(target.storage)
+        if kind in (*STRINGS, Kind.OTHER) and (
+            source.kind in casts.NUMBERS
+            or source.kind in (Kind.BOOL, Kind.UUID, Kind.DATE)
+            or kind is Kind.OTHER
+        ):
+            return self._parsed(pa.array(to_texts(vector), pa.string()), target)
+        raise DataError(f"it is {source}, which cannot be cast to {target}", sqlstate="42804")
+
+    def _parsed(self, texts: pa.Array, target: PgType) -> pa.Array:
+        values = parsing.parse(texts, target, in_utc=self.in_utc)
+        if values is None:
+            raise NeedsParsing(texts)
+        return values
+
+    def _array(self, vector: Vector, target: PgType) -> pa.Array:
+        assert vector.type.element is not None and target.element is not None
+        lists, shapes = vector.array.flatten()
+        try:
+            items = self._converted(Vector(vector.type.element, lists.flatten()), target.element)
+        except NeedsParsing:
+            raise NeedsParsing(pa.array(to_texts(vector), pa.string())) from None
+        parts = [buffers.list_of(items, lists), shapes]
+        return pa.StructArray.from_arrays(parts, fields=list(target.storage), mask=lists.is_null())
+
+    def _number(self, vector: Vector, target: PgType) -> pa.Array:
+        if target.kind not in NUMERICS:
+            return casts.cast(vector, target).array
+        if vector.type.kind in FLOATS:
+            vector = casts.cast(vector, types.NUMERIC)
+        elif target.kind is Kind.DECIMAL and (fixed := numeric.as_fixed(vector)) is not None:
+            if fixed.type.scale <= target.storage.scale:
+                return fixed.cast(target.storage)
+        texts = numeric.as_texts(vector)
+        return texts if target.precision is None else parsing.rounded(texts, target)
+
+    def _moment(self, vector: Vector, target: PgType) -> pa.Array:
+        if not self.keeps_order(vector.type):
+            if vector.type.kind is Kind.TIMESTAMPTZ:
+                raise DataError(
+                    f"it is timestamptz, which is cast to {target} only if TimeZone is UTC",
+                    sqlstate="42804",
+                )
+            raise NeedsParsing(pa.array(to_texts(vector), pa.string()))
+        array = vector.array
+        if vector.type.kind is Kind.DATE:
+            array = array.cast(types.TIMESTAMP.storage)
+        if target.kind is not Kind.DATE:
+            return array.view(target.storage)
+        days = (buffers.numbers(array, np.int64) // MICROSECONDS_PER_DAY).astype(np.int32)
+        return buffers.from_numbers(days, target.storage, nulls_of=array)
+
+    def _fit_length(self, texts: pa.Array) -> pa.Array:
+        length = self.modifier - _VARLENA_HEADER
+        if (pc.max(pc.binary_length(texts)).as_py() or 0) > length:
+            if pc.max(pc.utf8_length(pc.ascii_rtrim(texts, " "))).as_py() > length:
+                raise DataError(f"a value is too long for {self.type}({length})", sqlstate="22001")
+            texts = pc.utf8_slice_codeunits(texts, 0, length)
+        return pc.utf8_rpad(texts, length) if self.type.kind is Kind.BPCHAR else texts
+
+
+def natural(array: pa.Array, pg_type: PgType) -> Vector:
+    """Of its `stored_type`."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    arrow = array.type
+    if pg_type.kind is Kind.JSON and pa.types.is_nested(arrow):
+        values = array.to_pylist(maps_as_pydicts="lossy")
+        return Vector(pg_type, pa.array(list(map(_json_text, values)), pa.string()))
+    if getattr(arrow, "unit", None) == "ns":  # which PostgreSQL would round too
+        ticks = (buffers.numbers(array, np.int64) + 500) // 1000
+        coarse = pa.duration("us") if pa.types.is_duration(arrow) else pg_type.storage
+        array = buffers.from_numbers(ticks, coarse, nulls_of=array)
+    elif pa.types.is_decimal(arrow) and arrow.scale < 0:
+        array = decimals.to_text(array.cast(pa.decimal256(types.MAX_DECIMAL256_DIGITS, 0)))
+    elif pg_type.kind is Kind.ARROW:
+        raise UnsupportedError(f"Arrow's {arrow} has no counterpart in PostgreSQL")
+    return Vector(pg_type, ingest(pg_type, array))
+
+
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _json_text(value: object) -> str | None:
+    def plain(item: object) -> object:
+        if isinstance(item, dict):
+            return {str(key): plain(member) for key, member in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(plain, item))
+        if isinstance(item, float) and not np.isfinite(item):
+            return json.dumps(item)  # as to_json has them, in quotes
+        if isinstance(item, bytes):
+            return "\\x" + item.hex()
+        return item.isoformat() if hasattr(item, "isoformat") else item
+
+    return None if value is None else json.dumps(plain(value), ensure_ascii=False, default=str)

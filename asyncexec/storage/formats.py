@@ -1,0 +1,126 @@
+"""A file of any format, once its columns are known. Everything here blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping
+
+import pyarrow as pa
+
+from asyncexec.errors import DataError
+from asyncexec.storage import csv, parquet
+from asyncexec.storage.listing import UNREADABLE, StoredFile, open_file, reading
+from asyncexec.storage.parquet import ParquetFile, no_columns
+from asyncexec.storage.sources import FileSource, Format
+from asyncexec.values.types import PgType
+
+Tables = Generator[tuple[pa.Table, int], None, None]  # each with the bytes that were read for it
+
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
+_END_OF_STREAM = _ARROW_STREAM + b"\0\0\0\0"
+_BUFFER_BYTES = 1 << 20
+_LAYOUT_BYTES = 4096
+
+
+class CsvFile:
+    nbytes = _LAYOUT_BYTES
+
+    def __init__(self, source: FileSource, file: StoredFile) -> None:
+        self._source = source
+        self._file = file
+        with reading(source, file.path):
+            self.layout = csv.inspect(self._open, source.label(file.path), source.csv)
+        self.schema = pa.schema((column.name, pa.string()) for column in self.layout.columns)
+        self.rows: int = self.layout.rows
+
+    def tables(self, wanted: Mapping[str, PgType]) -> Tables:
+        """The columns hold PostgreSQL's text for the wanted types."""
+        source, nbytes = self._source, self._file.size
+        with reading(source, self._file.path):
+            for batch in csv.read(self.layout, self._open, source.label(self._file.path), wanted):
+                yield pa.Table.from_batches([batch]), nbytes
+                nbytes = 0
+
+    def _open(self) -> pa.NativeFile:
+        opened = open_file(self._source, self._file)
+        return pa.input_stream(opened, self._file.compression, _BUFFER_BYTES)
+
+
+class ArrowFile:
+    """In the file format, which is also Feather's, or in the stream format."""
+
+    nbytes = _LAYOUT_BYTES
+
+    def __init__(self, source: FileSource, file: StoredFile) -> None:
+        self._source = source
+        self._file = file
+        with reading(source, file.path), open_file(source, file) as opened:
+            self._is_stream = opened.read_at(len(_ARROW_FILE), 0) != _ARROW_FILE
+            opened.seek(0)
+            self.schema: pa.Schema = self._reader(opened, None).schema
+            # A stream that is cut between two batches would read as a shorter one.
+            end = len(_END_OF_STREAM)
+            if self._is_stream and opened.read_at(end, max(file.size - end, 0)) != _END_OF_STREAM:
+                raise OSError("it has no end-of-stream marker, so it may be cut short")
+        self.rows = file.size // (8 * len(self.schema) or 1)  # a guess
+
+    def tables(self, wanted: Mapping[str, PgType]) -> Tables:
+        fields = sorted(map(self.schema.get_field_index, wanted)) or [0]
+        with reading(self._source, self._file.path), open_file(self._source, self._file) as opened:
+            reader = self._reader(opened, fields)
+            count = 0 if self._is_stream else reader.num_record_batches
+            for batch in reader if self._is_stream else map(reader.get_batch, range(count)):
+                batch.validate(full=True)  # the kernels trust offsets
+                yield pa.Table.from_batches([batch]), batch.nbytes
+
+    def _reader(self, opened: pa.NativeFile, fields: list[int] | None) -> pa.RecordBatchReader:
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(
+            opened, options=options
+        )
+
+
+class InMemory:
+    nbytes = 0
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+        self.schema: pa.Schema = table.schema
+        self.rows: int = table.num_rows
+
+    def tables(self, wanted: Mapping[str, PgType]) -> Tables:
+        yield self._table.select(list(wanted)) if wanted else no_columns(self.rows), 0
+
+
+Described = ParquetFile | CsvFile | ArrowFile | InMemory
+_READERS: dict[Format, Callable[[FileSource, StoredFile], Described]] = {
+    "parquet": ParquetFile,
+    "arrow": ArrowFile,
+    "csv": CsvFile,
+}
+
+
+def describe(source: FileSource, file: StoredFile) -> Described:
+    if source.rows is not None:
+        return InMemory(source.rows)
+    described = _READERS[source.format or file.format_by_suffix or _sniff(source, file)](
+        source, file
+    )
+    names = described.schema.names
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise DataError(f'{source.label(file.path)} has two columns "{twice}"', sqlstate="42701")
+    return described
+
+
+def _sniff(source: FileSource, file: StoredFile) -> Format:
+    with reading(source, file.path), open_file(source, file) as opened:
+        start = opened.read_at(len(_ARROW_FILE), 0) if file.size else b""
+    if start.startswith(parquet.MAGIC):
+        return "parquet"
+    if start.startswith((_ARROW_FILE, _ARROW_STREAM)):
+        return "arrow"
+    raise DataError(
+        f'{source.label(file.path)}, of the table "{source.table}", is neither Parquet nor Arrow',
+        sqlstate=UNREADABLE,
+        hint='If it is CSV, give "format": "csv". If it is no part of the table, use a glob.',
+    )

@@ -1,0 +1,236 @@
+"""Finds a table's files, and opens them. Everything here blocks."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+import posixpath
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import pyarrow as pa
+from pyarrow import dataset, fs
+
+from asyncexec.errors import DataError, Error, ResourceError
+from asyncexec.storage.sources import FileSource, Format
+
+MAX_FILES = 100_000
+NO_SUCH_FILE, UNREADABLE = "58P01", "58030"
+
+_WILDCARD = re.compile(r"[*?[]")
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+}
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_NOT_DATA = re.compile(r"readme.*|.*(\.(md|crc|tmp|log)|_\$folder\$)", re.IGNORECASE)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_INDEX_SUFFIX = ".index"
+# A file this new may be written again without its time changing.
+_TICK_NS, _WHOLE_SECONDS_TICK_NS = 20_000_000, 2_000_000_000
+
+
+class StoredFile(NamedTuple):
+    """A file as it was when it was listed."""
+
+    path: str
+    name: str  # from the table's folder
+    size: int
+    modified_ns: int
+    changed_ns: int = 0  # on a local disk, a time that no program can set
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether any later change to it would show."""
+        latest = self.changed_ns or self.modified_ns
+        return abs(time.time_ns() - latest) > (
+            _TICK_NS if latest % 10**9 else _WHOLE_SECONDS_TICK_NS
+        )
+
+    @property
+    def compression(self) -> str | None:
+        return _COMPRESSIONS.get(posixpath.splitext(self.path.lower())[1])
+
+    @property
+    def format_by_suffix(self) -> Format | None:
+        stem, suffix = posixpath.splitext(self.path.lower())
+        return _SUFFIXES.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSIONS else suffix)
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        """The values that its folders' names give it, as Hive writes them."""
+        pairs = (folder.partition("=") for folder in self.name.split("/")[:-1])
+        return {
+            unquote(key): None if value == _NULL_PARTITION else unquote(value)
+            for key, equals, value in pairs
+            if key and equals
+        }
+
+
+class Listing(NamedTuple):
+    folder: str
+    pattern: str  # of the names in it
+    files: tuple[StoredFile, ...]
+    indexes: tuple[tuple[str, StoredFile], ...]  # with their columns
+
+    def index_path(self, column: str) -> str:
+        name = _index_prefix(self.pattern) + quote(column, safe="") + _INDEX_SUFFIX
+        return posixpath.join(self.folder, name)
+
+
+def list_files(source: FileSource) -> Listing:
+    with reading(source, source.path):
+        folder, pattern, entries = _entries(source)
+        files, indexes, prefix = [], [], _index_prefix(pattern)
+        for name, entry in sorted(entries.items()):
+            if name.startswith(prefix) and name.endswith(_INDEX_SUFFIX):
+                column = unquote(name[len(prefix) : -len(_INDEX_SUFFIX)])
+                indexes.append((column, _stored(source, name, entry)))
+            elif entry.type != fs.FileType.Directory and _is_wanted(name, pattern):
+                files.append(_stored(source, name, entry))
+    if len(files) > MAX_FILES:
+        raise ResourceError(
+            f'the table "{source.table}" has over {MAX_FILES:,} files', sqlstate="54000"
+        )
+    if not files and pattern != "**":
+        raise _missing(source, source.path)
+    return Listing(folder, pattern, tuple(files), tuple(indexes))
+
+
+def open_file(source: FileSource, file: StoredFile) -> pa.NativeFile:
+    if not source.is_local:
+        # Told the size, it saves the request that would ask for it.
+        fragment = dataset.IpcFileFormat().make_fragment(
+            file.path, source.filesystem, file_size=file.size
+        )
+        return fragment.open()
+    opened = pa.OSFile(file.path)
+    now = os.fstat(opened.fileno())
+    if (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
+        opened.close()
+        raise DataError(f"{file.path} changed while it was being read", sqlstate=UNREADABLE)
+    return opened
+
+
+def read_range(opened: pa.NativeFile, start: int, length: int) -> bytes:
+    data: bytes = opened.read_at(length, start)
+    if len(data) != length:
+        raise OSError("it ends too soon")
+    return data
+
+
+@contextmanager
+def reading(source: FileSource, path: str) -> Iterator[None]:
+    """Makes whatever goes wrong an error that names the file."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise _missing(source, path) from None
+    except (OSError, pa.ArrowException, ValueError) as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise DataError(
+            f'could not read {source.label(path)}, of the table "{source.table}": {reason}',
+            sqlstate=UNREADABLE,
+        ) from None
+
+
+def _entries(source: FileSource) -> tuple[str, str, dict[str, fs.FileInfo]]:
+    """In one request where it can be: a file is found with its indexes, in its folder."""
+    path, parts = source.path, source.path.split("/")
+    wild = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), None)
+    while source.is_local and wild is not None and os.path.exists("/".join(parts[: wild + 1])):
+        wild = next((n for n in range(wild + 1, len(parts)) if _WILDCARD.search(parts[n])), None)
+    if wild is not None:
+        folder, pattern = "/".join(parts[:wild]) or "/", "/".join(parts[wild:])
+        deep = "/" in pattern or "**" in pattern
+        entries = _list(source, folder, recursive=deep)
+        folders = (name for name, entry in entries.items() if entry.type == fs.FileType.Directory)
+        if not deep and any(_is_wanted(name, pattern) for name in folders):
+            entries = _list(source, folder, recursive=True)
+        return folder, pattern, entries
+    folder, name = posixpath.split(path)
+    if os.path.isfile(path) if source.is_local else StoredFile(path, "", 0, 0).format_by_suffix:
+        if (entries := _beside(source, folder, name))[name].is_file:
+            return folder, _escaped(name), entries
+    try:
+        return path, "**", _list(source, path, recursive=True)
+    except OSError:
+        if source.is_local or not (entries := _beside(source, folder, name))[name].is_file:
+            raise
+        return folder, _escaped(name), entries
+
+
+def _beside(source: FileSource, folder: str, name: str) -> dict[str, fs.FileInfo]:
+    """A file, and what may be its indexes."""
+    prefix, filesystem = _index_prefix(_escaped(name)), source.filesystem
+    try:
+        if source.is_local:  # where asking after every neighbour would cost a call for each
+            names = [n for n in os.listdir(folder or ".") if n.startswith(prefix)]
+            found = {n: filesystem.get_file_info(posixpath.join(folder, n)) for n in names}
+        else:
+            found = _list(source, folder, recursive=False)
+    except OSError as error:
+        if "NETWORK_CONNECTION" in str(error):
+            raise
+        found = {}  # one may be allowed to read a file and not to list its folder
+    entry = found.get(name) or filesystem.get_file_info(posixpath.join(folder, name))
+    return {n: e for n, e in found.items() if n.startswith(prefix)} | {name: entry}
+
+
+def _list(source: FileSource, folder: str, *, recursive: bool) -> dict[str, fs.FileInfo]:
+    entries = source.filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
+    return {entry.path[len(folder.rstrip("/")) :].lstrip("/"): entry for entry in entries}
+
+
+def _stored(source: FileSource, name: str, entry: fs.FileInfo) -> StoredFile:
+    if not source.is_local:
+        return StoredFile(entry.path, name, entry.size, entry.mtime_ns or 0)
+    with reading(source, entry.path):
+        status = os.stat(entry.path)
+    return StoredFile(entry.path, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _is_wanted(name: str, pattern: str) -> bool:
+    return _matches(name.split("/"), pattern.split("/"))
+
+
+def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
+    """A folder that matches gives all that is in it."""
+    if not patterns:
+        return all(map(_is_visible, parts)) and not (parts and _NOT_DATA.fullmatch(parts[-1]))
+    if patterns[0] == "**":
+        deeper = bool(parts) and _is_visible(parts[0]) and len(patterns) > 1
+        return _matches(parts, patterns[1:]) or (deeper and _matches(parts[1:], patterns))
+    if not parts or not fnmatch.fnmatchcase(parts[0], patterns[0]):
+        return False
+    asked_for = _is_visible(parts[0]) or patterns[0][0] in "._"
+    return asked_for and _matches(parts[1:], patterns[1:])
+
+
+def _is_visible(part: str) -> bool:
+    """Writers keep their own files, and unfinished ones, under such names."""
+    return not part.startswith(("_", ".")) or (part[0] == "_" and "=" in part)
+
+
+def _escaped(name: str) -> str:
+    return _WILDCARD.sub(r"[\g<0>]", name)
+
+
+def _index_prefix(pattern: str) -> str:
+    """Several tables may share a folder. Other readers pass over a name that starts with `_`."""
+    return f"_asyncexec.{hashlib.sha256(os.fsencode(pattern)).hexdigest()[:8]}."
+
+
+def _missing(source: FileSource, path: str) -> DataError:
+    what = "no file matches" if _WILDCARD.search(path) else "there is no file or folder"
+    return DataError(
+        f'{what} {source.label(path)}, for the table "{source.table}"', sqlstate=NO_SUCH_FILE
+    )

@@ -1,0 +1,202 @@
+"""One Parquet file: its footer, its statistics and its row groups. Reading blocks."""
+
+from __future__ import annotations
+
+import hashlib
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from asyncexec.storage.listing import StoredFile, open_file, read_range, reading
+from asyncexec.storage.sources import FileSource
+
+MAGIC = b"PAR1"
+
+# Bytes that are read to save a request: at the end of a file, and between two columns.
+_LOCAL_SLACK, _REMOTE_SLACK = 16 << 10, 1 << 20
+_STREAM_BUFFER_BYTES = 4 << 20
+# What a value of a type with no fixed width is taken to need, where a dictionary hides it.
+_VALUE_BYTES = 24
+# Nanoseconds would wrap around for the years that old writers keep in this type.
+_OPTIONS = {"pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
+
+
+class Statistics(NamedTuple):
+    """Of one column, for each row group. A bound that is not known is NULL."""
+
+    low: pa.Array
+    high: pa.Array
+    has_nulls: npt.NDArray[np.bool_]
+    has_values: npt.NDArray[np.bool_]
+
+
+class ParquetFile:
+    def __init__(self, source: FileSource, file: StoredFile) -> None:
+        self._source = source
+        self._file = file
+        self._slack = _LOCAL_SLACK if source.is_local else _REMOTE_SLACK
+        with reading(source, file.path):
+            footer = self._read_footer()
+            opened = pq.ParquetFile(pa.BufferReader(MAGIC + footer), **_OPTIONS)
+            self._metadata = metadata = opened.metadata
+            self.schema: pa.Schema = opened.schema_arrow
+            self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+        self.digest = hashlib.blake2b(footer, digest_size=16).hexdigest()
+        self.nbytes = 8 * len(footer)  # about what it takes once parsed
+        self.group_rows = np.array([group.num_rows for group in self._groups], np.int64)
+        self.rows = int(self.group_rows.sum())
+        self._leaves: defaultdict[str, list[int]] = defaultdict(list)
+        for leaf, path in enumerate(opened.reader.column_paths):
+            self._leaves[path[0]].append(leaf)
+        self._statistics: dict[str, Statistics | None] = {}
+        self._sizes: dict[str, npt.NDArray[np.int64]] = {}
+
+    def statistics(self, column: str) -> Statistics | None:
+        if column not in self._statistics:
+            self._statistics[column] = self._gather_statistics(column)
+        return self._statistics[column]
+
+    def group_bytes(self, columns: Sequence[str]) -> npt.NDArray[np.int64]:
+        """About what each row group takes in memory."""
+        for name in {*columns} - self._sizes.keys():
+            stored = [
+                sum(group.column(leaf).total_uncompressed_size for leaf in self._leaves[name])
+                for group in self._groups
+            ]
+            arrow = self.schema.field(name).type
+            width = max(arrow.bit_width // 8, 1) if pa.types.is_primitive(arrow) else _VALUE_BYTES
+            self._sizes[name] = np.maximum(np.array(stored, np.int64), self.group_rows * width)
+        return sum((self._sizes[name] for name in columns), np.zeros_like(self.group_rows))
+
+    def read(self, groups: Sequence[int], columns: Sequence[str]) -> tuple[pa.Table, int]:
+        """With the bytes that it took. All of them are fetched first, in few requests."""
+        if not columns:
+            return no_columns(int(self.group_rows[list(groups)].sum())), 0
+        leaves = [leaf for name in columns for leaf in self._leaves[name]]
+        with reading(self._source, self._file.path):
+            with open_file(self._source, self._file) as opened:
+                fetched = _Fetched(opened, self._file.size, self._ranges(groups, leaves))
+                reader = self._reader(pa.PythonFile(fetched, "r"))
+                table = reader.read_row_groups(groups, column_indices=leaves, use_threads=False)
+            return table, fetched.nbytes
+
+    def stream(
+        self, group: int, columns: Sequence[str], rows: int
+    ) -> Generator[tuple[pa.Table, int], None, None]:
+        """A row group that is too large to hold, so many rows at a time."""
+        leaves = [leaf for name in columns for leaf in self._leaves[name]]
+        nbytes = sum(length for _, length in self._ranges([group], leaves))
+        with reading(self._source, self._file.path), open_file(self._source, self._file) as opened:
+            buffer_size = max(_STREAM_BUFFER_BYTES // len(leaves), self._slack)
+            reader = self._reader(opened, buffer_size=buffer_size)
+            for batch in reader.iter_batches(rows, [group], leaves, use_threads=False):
+                yield pa.Table.from_batches([batch]), nbytes
+                nbytes = 0
+
+    def _reader(self, opened: pa.NativeFile, buffer_size: int = 0) -> pq.ParquetReader:
+        reader = pq.ParquetReader()
+        reader.open(
+            opened,
+            metadata=self._metadata,
+            buffer_size=buffer_size,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+            **_OPTIONS,
+        )
+        return reader
+
+    def _read_footer(self) -> bytes:
+        size = self._file.size
+        with open_file(self._source, self._file) as opened:
+            guess = min(size, self._slack)
+            tail = read_range(opened, size - guess, guess) if size else b""
+            length = int.from_bytes(tail[-8:-4], "little") + 8
+            if not tail.endswith(MAGIC) or length + len(MAGIC) > size:
+                raise OSError("it does not end as Parquet does; it may be cut short or encrypted")
+            if length > guess:
+                tail = read_range(opened, size - length, length - guess) + tail
+        return tail[-length:]
+
+    def _ranges(self, groups: Sequence[int], leaves: Sequence[int]) -> list[tuple[int, int]]:
+        spans = []
+        for chunk in (self._groups[group].column(leaf) for group in groups for leaf in leaves):
+            start = min(
+                filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0
+            )
+            spans.append((start, start + chunk.total_compressed_size))
+        merged: list[list[int]] = []
+        for start, end in sorted(spans):
+            if merged and start <= merged[-1][1] + self._slack:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        return [(start, end - start) for start, end in merged]
+
+    def _gather_statistics(self, column: str) -> Statistics | None:
+        arrow = self.schema.field(column).type
+        if pa.types.is_dictionary(arrow):
+            arrow = arrow.value_type
+        stored = arrow.storage_type if isinstance(arrow, pa.BaseExtensionType) else arrow
+        if pa.types.is_nested(stored):
+            return None
+        [leaf] = self._leaves[column]
+        found = [group.column(leaf).statistics for group in self._groups]
+        nulls = np.array([s.null_count if s and s.has_null_count else -1 for s in found], np.int64)
+        bounded = [s if s and s.has_min_max else None for s in found]
+        try:
+            if self._metadata.schema.column(leaf).physical_type == "INT96":
+                low = high = pa.nulls(len(found), arrow)
+            elif pa.types.is_temporal(arrow):  # Python's own types would lose nanoseconds
+                plain = pa.type_for_alias(f"int{arrow.bit_width}")
+                low = pa.array([s and s.min_raw for s in bounded], plain).view(arrow)
+                high = pa.array([s and s.max_raw for s in bounded], plain).view(arrow)
+            else:
+                low = pa.array([s and s.min for s in bounded], stored).cast(arrow)
+                high = pa.array([s and s.max for s in bounded], stored).cast(arrow)
+        except (pa.ArrowException, ValueError, TypeError, OverflowError):
+            low = high = pa.nulls(len(found), arrow)
+        return Statistics(low, high, nulls != 0, nulls != self.group_rows)
+
+
+def no_columns(rows: int) -> pa.Table:
+    return pa.table([pa.nulls(rows)], ["rows"]).select([])
+
+
+class _Fetched:
+    """A file of which some ranges are in memory."""
+
+    closed = False
+
+    def __init__(self, opened: pa.NativeFile, size: int, ranges: Sequence[tuple[int, int]]) -> None:
+        self._opened = opened
+        self._size = size
+        self._starts = [start for start, _ in ranges]
+        self._parts = [pa.py_buffer(read_range(opened, *each)) for each in ranges]
+        self._position = 0
+        self.nbytes = sum(length for _, length in ranges)
+
+    def seek(self, offset: int, whence: int = 0) -> None:
+        self._position = offset + (0, self._position, self._size)[whence]
+
+    def tell(self) -> int:
+        return self._position
+
+    def read_buffer(self, length: int) -> pa.Buffer:
+        start, self._position = self._position, self._position + length
+        at = bisect_right(self._starts, start) - 1
+        if at >= 0 and self._position <= self._starts[at] + self._parts[at].size:
+            return self._parts[at].slice(start - self._starts[at], length)
+        return pa.py_buffer(self._opened.read_at(length, start))  # old writers misstate a length
+
+    def read(self, length: int) -> bytes:
+        data: bytes = self.read_buffer(length).to_pybytes()
+        return data
+
+    def close(self) -> None:
+        self.closed = True

@@ -1,0 +1,166 @@
+"""What an executor keeps of its files between queries, and the threads that read them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Callable, Generator, Hashable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from asyncexec.errors import ClosedError, DataError, PlanError, suggest
+from asyncexec.runtime.tasks import together
+from asyncexec.storage.buffer_pool import BufferPool
+from asyncexec.storage.file_set import FileSet
+from asyncexec.storage.formats import Described, describe
+from asyncexec.storage.index import Index
+from asyncexec.storage.listing import Listing, StoredFile, list_files
+from asyncexec.storage.parquet import ParquetFile
+from asyncexec.storage.sources import FileSource
+
+T = TypeVar("T")
+
+THREADS = 32
+# Of footers and index directories, and of each pool of row groups.
+MAX_KEPT_BYTES = POOL_BYTES = 64 << 20
+MAX_POOLS = 4
+_CLOSE_SECONDS = 0.25
+
+_log = logging.getLogger("asyncexec.files")
+
+
+class Store:
+    def __init__(self, sources: Mapping[str, FileSource]) -> None:
+        self.sources = sources
+        self._threads = ThreadPoolExecutor(THREADS, "asyncexec files")
+        self._running: set[Future[Any]] = set()
+        self._closed = False
+        self._sets: dict[str, FileSet] = {}
+        self._pools: OrderedDict[Hashable, BufferPool[Any]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._kept: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+        self._kept_bytes = 0
+
+    async def look(self, table: str) -> FileSet:
+        """As the files are now. It is the same object for as long as they do not change."""
+        if table not in self.sources:
+            raise PlanError(
+                f'the option files has no table "{table}"{suggest(table, self.sources)}',
+                sqlstate="42P01",
+            )
+        source, known = self.sources[table], self._sets.get(table)
+        if source.rows is not None:
+            listing = Listing("", "", (StoredFile("", "", 0, 0),), ())
+        else:
+            listing = await self.run(list_files, source)
+        if known is not None and known.listing == listing:
+            return known
+        settled = all(f.is_settled for f in (*listing.files, *dict(listing.indexes).values()))
+        found = await self._examine(source, listing)
+        if settled:
+            self._sets[table] = found
+        return found
+
+    def is_current(self, files: FileSet) -> bool:
+        """Whether what is read of these files may be kept."""
+        return self._sets.get(files.source.table) is files
+
+    def describe(self, source: FileSource, file: StoredFile) -> Described:
+        """Blocks. Threads that ask at once share one reading."""
+        described: Described = self._recall(source, file, describe)
+        return described
+
+    def shared_pool(self, key: Hashable, make: Callable[[], BufferPool[T]]) -> BufferPool[T]:
+        pool = self._pools[key] = self._pools.pop(key) if key in self._pools else make()
+        while len(self._pools) > MAX_POOLS:
+            self._pools.popitem(last=False)
+        return pool
+
+    async def run(self, function: Callable[..., T], *args: object) -> T:
+        """In a thread. If this is cancelled, a call that has begun ends by itself."""
+        return await asyncio.wrap_future(self._submit(partial(function, *args)))
+
+    async def iterate(self, items: Generator[T, None, None]) -> AsyncGenerator[T, None]:
+        """In threads, one item ahead."""
+        ahead = self._submit(partial(next, items, None))
+        try:
+            while (item := await asyncio.wrap_future(ahead)) is not None:
+                ahead = self._submit(partial(next, items, None))
+                yield item
+        finally:
+            ahead.add_done_callback(lambda _: items.close())
+
+    async def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._pools.clear()
+        if running := [asyncio.wrap_future(future) for future in list(self._running)]:
+            await asyncio.wait(running, timeout=_CLOSE_SECONDS)
+            for future in running:
+                future.cancel() or future.cancelled() or future.exception()
+
+    def _submit(self, call: Callable[[], T]) -> Future[T]:
+        if self._closed:
+            raise ClosedError("the executor was closed")
+        future = self._threads.submit(call)
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        return future
+
+    async def _examine(self, source: FileSource, listing: Listing) -> FileSet:
+        texts = (f for f in listing.files[1:] if (source.format or f.format_by_suffix) == "csv")
+        sampled = [*listing.files[:1], *texts]
+        work = [self.run(self.describe, source, file) for file in sampled]
+        checks = [self.run(self._check_index, source, listing, f) for _, f in listing.indexes]
+        done: list[Any] = await together([*work, *checks])
+        indexes = dict(zip(dict(listing.indexes), done[len(work) :], strict=True))
+        unusable = {column: why for column, why in indexes.items() if isinstance(why, str)}
+        for column, why in unusable.items():
+            _log.warning("the index on %r of %r is not used: %s", column, source.table, why)
+        usable = {column: index for column, index in indexes.items() if column not in unusable}
+        return FileSet(source, listing, done[: len(work)], usable, unusable)
+
+    def _check_index(self, source: FileSource, listing: Listing, file: StoredFile) -> Index | str:
+        """The index, or why it cannot be used."""
+        try:
+            index: Index = self._recall(source, file, Index)
+        except DataError as error:
+            return error.message
+        indexed = index.header.files
+        if [f[:3] for f in indexed] != [(f.name, f.size, f.modified_ns) for f in listing.files]:
+            return "it is older than its files"
+        # Here a program can put a file's time back, and a footer is cheap to read.
+        for then, now in zip(indexed, listing.files, strict=True) if source.is_local else ():
+            described = self.describe(source, now)
+            if not isinstance(described, ParquetFile) or described.digest != then.digest:
+                return "it is older than its files"
+        return index
+
+    def _recall(
+        self, source: FileSource, file: StoredFile, read: Callable[[FileSource, StoredFile], Any]
+    ) -> Any:
+        key, keeps = (source, file), file.is_settled
+        mine: Future[Any] = Future()
+        with self._lock:
+            future = self._kept.setdefault(key, mine) if keeps else mine
+            if future is not mine:
+                self._kept.move_to_end(key)
+        if future is not mine:
+            return future.result()
+        try:
+            found = read(source, file)
+        except BaseException as error:
+            with self._lock:
+                self._kept.pop(key, None)
+            mine.set_exception(error)
+            raise
+        with self._lock:
+            mine.set_result(found)
+            self._kept_bytes += found.nbytes if self._kept.get(key) is mine else 0
+            while self._kept_bytes > MAX_KEPT_BYTES and len(self._kept) > 1:
+                _, oldest = self._kept.popitem(last=False)
+                self._kept_bytes -= oldest.result().nbytes if oldest.done() else 0
+        return found
