@@ -135,6 +135,7 @@ class Executor:
 
     async def refresh(self) -> None:
         """Discover the shards again, and forget the catalog and every plan."""
+        self._shared.shards.store.forget()
         await self._shared.refresh(monotonic())
 
     async def close(self) -> None:

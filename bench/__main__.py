@@ -24,6 +24,8 @@ SUITES = (
     "tpch",
     "load",
     "tenants",
+    "prefetch",
+    "files",
 )
 
 

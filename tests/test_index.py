@@ -25,7 +25,9 @@ def shuffled(seed=0):
     """Each key is there three times, and one row in a hundred has none."""
     keys = [None if n % 100 == 99 else n // 3 for n in range(ROWS)]
     random.Random(seed).shuffle(keys)
-    return pa.table({"k": keys, "n": range(ROWS), "s": [None if k is None else f"s{k:04}" for k in keys]})
+    return pa.table(
+        {"k": keys, "n": range(ROWS), "s": [None if k is None else f"s{k:04}" for k in keys]}
+    )
 
 
 def write(folder, table, filesystem=None):
@@ -196,7 +198,7 @@ async def test_in_an_object_store_behind_a_slow_link(connect, dsns, link, minio,
     for table, rows in {"t": ROWS, "two": 4000, "one": 2000}.items():
         assert await executor.fetchval(f"SELECT count(n) FROM {table}") == rows
     for table in ("t", "one"):
-        sql = f"SELECT n FROM {table} WHERE k BETWEEN 7 AND 12 ORDER BY 1"
+        sql = f"SELECT n FROM {table} WHERE k BETWEEN 707 AND 712 ORDER BY 1"
         scanned = await executor.run(sql)
         await index(executor, table, "k")
         found = await executor.run(sql)

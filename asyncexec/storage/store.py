@@ -64,6 +64,13 @@ class Store:
             self._sets[table] = found
         return found
 
+    def forget(self) -> None:
+        self._sets.clear()
+        self._pools.clear()
+        with self._lock:
+            self._kept.clear()
+            self._kept_bytes = 0
+
     def is_current(self, files: FileSet) -> bool:
         """Whether what is read of these files may be kept."""
         return self._sets.get(files.source.table) is files
@@ -96,7 +103,7 @@ class Store:
     async def close(self) -> None:
         self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._pools.clear()
+        self.forget()
         if running := [asyncio.wrap_future(future) for future in list(self._running)]:
             await asyncio.wait(running, timeout=_CLOSE_SECONDS)
             for future in running:

@@ -1,0 +1,167 @@
+"""Index scans of Parquet: the prefetching experiment scaled down, and a few rows from S3."""
+
+import asyncio
+import io
+import tempfile
+import time
+from functools import partial
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.fs
+import pyarrow.parquet as pq
+
+import asyncexec
+from asyncexec.indexing import write_index
+from asyncexec.nodes import IndexScan, index_scan
+from bench.fixtures import far_away, load_extension
+from bench.harness import median, race
+from bench.prefetch import ROWS_PER_BLOCK, ROWS_PER_KEY, WaitingStream
+from tests.minio import REGION, Minio
+
+KEYS = 1024
+READ_SECONDS = 0.01
+ROW_GROUPS, GROUP_ROWS, MATCHES = 1000, 2000, 20
+
+
+class SlowFile(io.FileIO):
+    def read(self, size=-1):
+        time.sleep(READ_SECONDS)
+        return super().read(size)
+
+
+class SlowDisk(pyarrow.fs.FSSpecHandler):
+    """Only reading is slow."""
+
+    local = pyarrow.fs.LocalFileSystem()
+
+    def open_input_file(self, path):
+        return pa.PythonFile(SlowFile(path), "r")
+
+    def get_file_info(self, paths):
+        return self.local.get_file_info(paths)
+
+    def get_file_info_selector(self, selector):
+        return self.local.get_file_info(selector)
+
+    def get_type_name(self):
+        return "slow"
+
+
+def write_nearly_ordered(folder):
+    rows = np.arange(KEYS * ROWS_PER_KEY)
+    strays = np.random.default_rng(0).uniform(-ROWS_PER_KEY, ROWS_PER_KEY, len(rows))
+    keys = np.argsort(rows + strays) // ROWS_PER_KEY
+    whole = len(rows) // ROWS_PER_BLOCK
+    blocks = np.random.default_rng(1).permutation(whole)[:, None] * ROWS_PER_BLOCK
+    moved = np.r_[(blocks + np.arange(ROWS_PER_BLOCK)).ravel(), rows[whole * ROWS_PER_BLOCK :]]
+    paths = {name: f"{folder}/{name}.parquet" for name in ("near", "shuffled")}
+    for path, order in zip(paths.values(), (rows, moved), strict=True):
+        table = pa.table({"k": keys[order], "v": order})
+        pq.write_table(table, path, row_group_size=ROWS_PER_BLOCK)
+    return paths
+
+
+async def prefetching(report, folder):
+    report.section(
+        f"IndexScan of {KEYS * ROWS_PER_KEY:,} rows, {ROWS_PER_BLOCK} to a row group, "
+        f"each read {READ_SECONDS * 1000:.0f} ms away, cold"
+    )
+    paths = write_nearly_ordered(folder)
+    async with asyncexec.connect(files=paths) as executor:
+        for name in paths:
+            await write_index(executor._shared, name, "k")
+    await asyncio.sleep(0.1)
+    slow = pyarrow.fs.PyFileSystem(SlowDisk(None))
+    files = {name: {"path": path, "filesystem": slow} for name, path in paths.items()}
+    async with asyncexec.connect(files=files) as executor:
+
+        async def scan(table, order, *, cold=True, **changes):
+            if cold:
+                executor._shared.shards.store._pools.clear()
+            with patch.multiple(index_scan, **{"MAX_DISTANCE": index_scan.MAX_DISTANCE} | changes):
+                plan = IndexScan(table, None, "k BETWEEN 0 AND $1", [KEYS], column="k", order=order)
+                return (await executor.run(plan)).rowcount
+
+        cases = {
+            "forward": partial(scan, "near", "ASC"),
+            "backward": partial(scan, "near", "DESC"),
+            "shuffled": partial(scan, "shuffled", "ASC"),
+        }
+        ours = await race(cases, 5, agree=int)
+        for name, case in cases.items():
+            report.times(
+                f"{name}: waiting at the start",
+                ours[name],
+                await timed(case(ReadStream=WaitingStream)),
+                1 / 1.7,
+            )
+        blind = await timed(cases["forward"](MAX_DISTANCE=1))
+        for name in cases:
+            report.times(f"{name}: no look-ahead", ours[name], blind, 0.1)
+        report.times("backward: forward", ours["backward"], ours["forward"], 1.1)
+        report.times("nearly ordered, backward: shuffled", ours["backward"], ours["shuffled"], 1)
+    async with asyncexec.connect(files=paths) as executor:
+        warm = partial(scan, "near", "ASC", cold=False)
+        seconds = await race({"ahead": warm, "not": partial(warm, MAX_DISTANCE=1)}, 20, median)
+        report.times("warm pool: no look-ahead", *seconds.values(), 1.05)
+
+
+async def timed(work):
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
+async def few_rows_from_s3(fixtures, report, minio):
+    report.section(f"{MATCHES} rows in {ROW_GROUPS:,} unsorted row groups in S3, 20 ms away, cold")
+    count, random = ROW_GROUPS * GROUP_ROWS, np.random.default_rng(0)
+    keys = random.permutation(count) // MATCHES
+    rows = pa.table({"k": keys, "v": random.random(count), "s": pa.array(keys).cast(pa.string())})
+    minio.filesystem().create_dir("bench")
+    path, key = "bench/events.parquet", count // MATCHES // 2
+    pq.write_table(rows, path, row_group_size=GROUP_ROWS, filesystem=minio.filesystem())
+    async with asyncexec.connect(files={"events": minio.url(path)}) as executor:
+        await write_index(executor._shared, "events", "k")
+    shards = await fixtures.databases("beside_files", 1, "")
+    with far_away([f"tcp://127.0.0.1:{minio.port}"], 0.02) as [address]:
+        port, sql = urlsplit(address).port, f"SELECT * FROM events WHERE k = {key}"
+        filesystem = minio.filesystem(port)
+        duck = duckdb.connect(config={"autoinstall_known_extensions": False})
+        load_extension(duck, "httpfs")
+        duck.execute(
+            f"""SET enable_external_file_cache = false;
+                CREATE SECRET (TYPE s3, KEY_ID '{minio.access_key}', SECRET '{minio.secret_key}',
+                    REGION '{REGION}', ENDPOINT '127.0.0.1:{port}', USE_SSL false, URL_STYLE 'path');
+                CREATE VIEW events AS FROM 's3://{path}'"""
+        )
+        async with asyncexec.connect(shards, files={"events": minio.url(path, port)}) as executor:
+
+            async def ours():
+                executor._shared.shards.store.forget()  # the footer and the index too
+                return (await executor.run(sql)).to_arrow()
+
+            def dataset():
+                found = pyarrow.dataset.dataset(path, filesystem=filesystem)
+                return found.to_table(filter=pyarrow.dataset.field("k") == key)
+
+            def agree(table):
+                return sorted(table["v"].to_pylist())
+
+            seconds = await race({"ours": ours, "pyarrow.dataset": dataset}, 5, median, agree)
+            seconds["DuckDB"] = await timed(asyncio.to_thread(lambda: duck.execute(sql).fetchall()))
+            mine = seconds.pop("ours")
+            for peer, theirs in seconds.items():
+                report.times(peer, mine, theirs, 1 / 3)
+        duck.close()
+
+
+async def run(fixtures, report):
+    with tempfile.TemporaryDirectory() as folder:
+        await prefetching(report, folder)
+    with Minio() as minio:
+        await few_rows_from_s3(fixtures, report, minio)
