@@ -18,6 +18,7 @@ from asyncexec.errors import (
 )
 
 if TYPE_CHECKING:
+    from asyncexec import sync as sync
     from asyncexec.executor import Executor, connect
     from asyncexec.nodes import Node
     from asyncexec.result import Result, Row, Stream

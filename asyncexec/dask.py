@@ -14,11 +14,10 @@ from uuid import uuid4
 import pyarrow as pa
 
 from asyncexec import frames, sync
-from asyncexec.call import Shared
 from asyncexec.catalog import checks
 from asyncexec.catalog.config import ShardSpec
 from asyncexec.catalog.options import Options
-from asyncexec.catalog.shards import Shard, Shards
+from asyncexec.catalog.shards import Shard
 from asyncexec.errors import Error, PlanError, StaleCatalog
 from asyncexec.executor import Executor
 from asyncexec.nodes import Append, ForeignScan, Limit, Node
@@ -70,7 +69,7 @@ def read_sql(
         query, args = _read_statement(query, args)
     source = _Source.of(executor, timeout)
     with source.connect() as planner:
-        shared = planner._home.executor._shared
+        shared = planner._home.executor()._shared
         if not checks.flag("fuse", fuse):
             shared.planner.disabled_rules = frozenset({"fuse_schemas"})
         plan = query if isinstance(query, Node) else planner.plan(query, *args)
@@ -109,7 +108,7 @@ class _Source:
     def of(cls, executor: object, timeout: float | None) -> _Source:
         if not isinstance(executor, Executor | sync.Executor):
             raise PlanError(f"read_sql takes an executor first, not {type(executor).__name__}")
-        root = executor if isinstance(executor, Executor) else executor._home.executor
+        root = executor if isinstance(executor, Executor) else executor._home.executor()
         shards = root._shared.shards
         options = replace(shards.options, writable=False)
         if timeout is not None:
@@ -125,7 +124,7 @@ class _Source:
 
     @contextmanager
     def connect(self) -> Iterator[sync.Executor]:
-        home = sync._Home(lambda: Executor(Shared(Shards(self.specs, self.options)), None))
+        home = sync._Home(sync._assemble(self.specs, self.options))
         with closing(home):
             yield sync.Executor(home, self.only)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
@@ -18,7 +18,10 @@ import pyarrow as pa
 
 from asyncexec import executor as asynchronous
 from asyncexec import result
-from asyncexec.catalog.config import ShardsArgument
+from asyncexec.call import Shared
+from asyncexec.catalog.config import ShardsArgument, ShardSpec
+from asyncexec.catalog.options import Options
+from asyncexec.catalog.shards import Shards
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.runtime.loop_thread import LoopThread
 from asyncexec.runtime.stats import ExecutorStats, QueryStats
@@ -31,7 +34,11 @@ T = TypeVar("T")
 
 def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
     """As `asyncexec.connect`. Use it in a `with`, close it, or just let it go."""
-    return Executor(_Home(partial(asynchronous.connect, shards, **options)), None)
+    return Executor(_Home(asynchronous.connect(shards, **options)), None)
+
+
+def _assemble(specs: Sequence[ShardSpec], options: Options) -> asynchronous.Executor:
+    return asynchronous.Executor(Shared(Shards(specs, options)), None)
 
 
 class _Bound(NamedTuple):
@@ -44,30 +51,40 @@ class _Bound(NamedTuple):
 class _Home:
     """The asynchronous executor of this process. A forked child makes its own."""
 
-    def __init__(self, make: Callable[[], asynchronous.Executor]) -> None:
-        self._make = make
+    def __init__(self, executor: asynchronous.Executor) -> None:
+        self._executor = executor
+        self._process = os.getpid()
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one held
         self._bound: _Bound | None = None
         self._closed = False
-        self.executor = make()
-        # Otherwise no thread starts yet, and a server that is about to fork stays free of them.
-        if self.executor._shared.undiscovered:
-            try:
-                self.bound().thread.run(self.executor.__aenter__)
-            except BaseException:
-                self.close()
-                raise
+        try:
+            self.executor()
+        except BaseException:
+            self.close()
+            raise
+
+    def executor(self) -> asynchronous.Executor:
+        """Starts the thread only to discover, so a server that is about to fork may have none."""
+        if self._executor._shared.undiscovered:
+            self.bound()
+        return self._executor
 
     def bound(self) -> _Bound:
         with self._lock():
             if self._closed:
                 raise ClosedError("the executor is closed")
-            if self._bound is None or self._bound.thread.inherited:
-                if self._bound is not None:
-                    self.executor = self._make()
-                self._bound = _Bound(LoopThread(self.executor.close), self.executor)
+            if self._process != os.getpid():
+                # Not from the arguments again: the directory or the environment may have changed.
+                shards = self._executor._shared.shards
+                self._executor = _assemble(shards._specs, shards.options)
+                self._process, self._bound = os.getpid(), None
+            if self._bound is None:
+                self._bound = _Bound(LoopThread(self._executor.close), self._executor)
                 weakref.finalize(self, self._bound.thread.stop)
-            return self._bound
+            bound = self._bound
+        if bound.inner._shared.undiscovered:
+            bound.thread.run(bound.inner.refresh)
+        return bound
 
     def close(self) -> None:
         with self._lock():
@@ -157,6 +174,10 @@ class Stream(_Block[result.Stream]):
         self._claimed = threading.Lock()
         self._closed = False
 
+    def __enter__(self) -> Self:
+        self._started()
+        return self
+
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -224,7 +245,7 @@ class Stream(_Block[result.Stream]):
         if self._entered is None:
             if self._closed:
                 raise ClosedError("the stream is closed")
-            self.__enter__()
+            super().__enter__()
         assert self._entered is not None
         return self._entered
 
@@ -257,11 +278,11 @@ class Executor(_Calls):
 
     @property
     def shards(self) -> list[str]:
-        return self._home.executor.shards if self._only is None else list(self._only)
+        return self._home.executor().shards if self._only is None else list(self._only)
 
     def only(self, *names: str) -> Executor:
         """This executor, restricted to some shards. It shares connections and needs no close."""
-        root = self._home.executor
+        root = self._home.executor()
         restricted = (root if self._only is None else root.only(*self._only)).only(*names)
         return Executor(self._home, tuple(restricted.shards))
 

@@ -73,7 +73,8 @@ def test_worker_processes_read_from_the_shards(cluster, dsns, tmp_path, capfd):
 
         customers = read_sql(executor, "SELECT id AS customer_id, tags, joined FROM customers")
         shuffled = orders.merge(customers.drop(columns="tags"), broadcast=False).compute()
-        assert len(orders.merge(customers, shuffle_method="tasks")) == len(shuffled)
+        kept = orders.merge(customers, broadcast=False, shuffle_method="tasks").compute()
+        assert kept.dtypes.to_dict() == {**orders.dtypes, **customers.dtypes}
         assert customers["joined"].max().compute() == executor.fetchval(
             "SELECT max(joined) FROM customers"
         )

@@ -79,6 +79,8 @@ async def test_columns_of_one_name(executor):
         result.to_polars()
     with duckdb.connect() as duck, pytest.raises(duckdb.Error, match=r"Multiple .*\(a\)"):
         duck.sql("FROM result").fetchall()
+    with duckdb.connect() as duck:
+        assert duck.from_arrow(result.__arrow_c_stream__()).fetchall() == [(1, "x")]
 
 
 async def test_arrays_of_uuids_and_intervals(executor):

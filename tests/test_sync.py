@@ -161,13 +161,16 @@ PROGRAM = f"""
 import os, sys, threading, asyncexec
 from asyncexec.nodes import ForeignScan
 
-executor = asyncexec.sync.connect(os.environ["DSNS"].split(), pool_size=1)
+dsns = os.environ["DSNS"].split()
+executor = asyncexec.sync.connect(dsns, pool_size=1)
 backend = lambda: executor.only("s0").fetchval("SELECT pg_backend_pid()")
 restricted, parents = executor.only("s1"), backend()
 restricted.run("SELECT 1")
+found = asyncexec.sync.connect(discover={{"dsn": dsns[0], "databases": "shard0"}})
 
 if (child := os.fork()) == 0:
     print("child", backend() != parents, restricted.fetchval("SELECT count(*) FROM customers"))
+    assert found.stats().running_queries == 0 and found.shards == ["shard0"]
     sys.exit()
 print("parent", os.waitpid(child, 0)[1], backend() == parents, flush=True)
 
@@ -179,7 +182,7 @@ for call in (executor.each, lambda sql: list(executor.stream(sql))):
         input()
 
 # Left open: a stream that has had to spool, behind a call that needed its connection.
-small = asyncexec.sync.connect(os.environ["DSNS"].split(), pool_size=1, memory_limit="1MB")
+small = asyncexec.sync.connect(dsns, pool_size=1, memory_limit="1MB")
 spooled = small.stream(ForeignScan("s0", "SELECT generate_series(1, 1000000)"))
 next(spooled), small.fetchval(ForeignScan("s0", "SELECT 1"))
 endless = executor.stream(ForeignScan("s0", {ENDLESS!r}))

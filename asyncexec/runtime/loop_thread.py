@@ -39,7 +39,9 @@ class _Job(Generic[T]):
         self.task.add_done_callback(self._end)
 
     def cancel(self) -> None:
-        if self.task is not None:
+        if self.task is None:  # the caller was interrupted before it had asked for a start
+            self.lock.release()
+        else:
             self.task.cancel()
 
     async def _run(self) -> T:
@@ -69,7 +71,7 @@ class LoopThread:
     """Runs coroutines for any other thread. `clean_up` is the last, even at the process's exit."""
 
     def __init__(self, clean_up: Callable[[], Awaitable[object]]) -> None:
-        self.inherited = False  # through a fork, which the thread did not survive
+        self._inherited = False  # through a fork, which the thread did not survive
         self._clean_up = clean_up
         self._loop = uvloop.new_event_loop()
         self._loop.set_default_executor(_Helpers(thread_name_prefix="asyncexec helper"))
@@ -110,11 +112,11 @@ class LoopThread:
             self._submit(self._stopping.set, last=True)
 
     def join(self) -> None:
-        if not self.inherited and threading.current_thread() is not self._thread:
+        if not self._inherited and threading.current_thread() is not self._thread:
             self._thread.join(2 * _PATIENCE_SECONDS)
 
     def _submit(self, callback: Callable[[], None], *, last: bool = False) -> None:
-        if self.inherited:
+        if self._inherited:
             raise ClosedError("this was opened before the fork, and belongs to the parent process")
         with self._guard:
             if self._stopped:
@@ -160,7 +162,7 @@ def _stop_all() -> None:
 
 def _disown_all() -> None:
     for thread in _running:
-        thread.inherited = True
+        thread._inherited = True
         # Never to be collected, even at exit: closing a connection here would end the parent's.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(thread))
     _running.clear()
