@@ -90,8 +90,8 @@ async def measure(read, report):
     def cold(blocks, *args, **options):
         return lambda: scan(BufferPool(read), blocks, *args, **options)
 
-    ours = await race({name: cold(orders[name]) for name in ("forward", "backward")}, 5)
-    ours |= await race({"shuffled": cold(orders["shuffled"])}, 1)
+    ours = await race({name: cold(orders[name]) for name in ("forward", "backward")}, 3)
+    ours["shuffled"] = await cold(orders["shuffled"])()
     every_row = await cold(rows.tolist())()
     # The peers sleep nearly all the time, so they run together, each on a loop of its own.
     peers = [cold(blocks, WaitingStream) for blocks in orders.values()]
@@ -108,5 +108,5 @@ async def measure(read, report):
 
     pool, blocks = BufferPool(read, WARM_BLOCKS), visits(rows[rows < WARM_BLOCKS])
     warm = {"ahead": lambda: scan(pool, blocks), "not": lambda: scan(pool, blocks, max_distance=1)}
-    seconds = await race(warm, 40, median)
+    seconds = await race(warm, 30, median)
     report.times(f"{WARM_BLOCKS:,} blocks in a warm pool: no look-ahead", *seconds.values(), 1.05)

@@ -243,6 +243,7 @@ def test_the_wanted_type_decides_what_is_normalised():
         ("1,2\n3,4\n", {"header": True}, ["1", "2"], [("3", "4")]),
         ("id,2023\n1,2\n", {}, ["id", "2023"], [("1", "2")]),
         (",v\n0,x\n", {}, ["column1", "v"], [("0", "x")]),
+        ("a\n\ufeff", {}, ["a"], [("\ufeff",)]),
         ("a,b", {}, ["a", "b"], []),
         ("note\nx\na;b\ny\n", {}, ["note"], [("x",), ("a;b",), ("y",)]),
         ("id,tags\n1,a|b\n2,c|d\n", {}, ["id", "tags"], [("1", "a|b"), ("2", "c|d")]),

@@ -45,6 +45,7 @@ class _Field:
     empty: bool
     notation: Notation | None
     date_order: str | None
+    iso: bool  # all its values are dates or times that need no rewriting
     too_long_for_float8: bool
 
 
@@ -255,8 +256,15 @@ class _Judge:
             pg_type = seen.moments.type or types.TEXT
         if notation is None and (self._options.decimal or self._options.thousands):
             notation = csv_numbers.notations(self._options)[0]
-        too_long = seen.numbers.too_long_for_float8
-        return _Field(Column(column, pg_type), position, seen.empty, notation, order, too_long)
+        return _Field(
+            Column(column, pg_type),
+            position,
+            seen.empty,
+            notation,
+            order,
+            iso=seen.moments.iso and seen.moments.type is not None,
+            too_long_for_float8=seen.numbers.too_long_for_float8,
+        )
 
     def _notation(self, numbers: Numbers, column: str, declared: PgType | None) -> Notation | None:
         if declared and declared.kind not in _NUMBERS:
@@ -311,7 +319,7 @@ def _input_text(
             return text
         doubtful = csv_numbers.doubtful(values, field.notation, layout.dialect.delimiter)
         cause, hint = "has separators of unknown meaning", f"{_NOTATION_HINT}, and thousands."
-    elif wanted.kind in _MOMENTS:
+    elif wanted.kind in _MOMENTS and not field.iso:
         text = csv_moments.normalise(values, field.date_order)
         if seen and field.column.type.kind in _MOMENTS:
             return text

@@ -39,6 +39,7 @@ class Moments:
         self._shapes = list(_SHAPES)
         self.orders = [date_order] if date_order else list(_REORDERED)
         self.year_last = False
+        self.iso = True
         self.example: tuple[int, str] | None = None  # a line, and its value that reads both ways
 
     @property
@@ -54,9 +55,11 @@ class Moments:
             if implied or all_match(values, _SHAPES[shape]):
                 fitting.append(shape)
         self._shapes = fitting
+        iso = self.type is not None and all_match(values, f"{_ISO}|{_ISO_CLOCK}")
+        self.iso &= iso
         if self.type in (None, types.TIME):
             return
-        if all_match(values, _ISO_DATE + ".*"):
+        if iso:
             if _days(values) is None:
                 self._shapes = []
             return

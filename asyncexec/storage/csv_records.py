@@ -5,6 +5,7 @@ threads, knows no line numbers, and takes a quote that is never closed for a val
 """
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -146,13 +147,15 @@ def fields(
         return "error"
 
     names = [str(position) for position in wanted]
+    # Arrow drops one byte-order mark from the start, which here would be part of a value.
+    data = BOM_UTF8 + piece.data if piece.data.startswith(BOM_UTF8) else piece.data
     try:
         table = pa.csv.read_csv(
-            pa.BufferReader(piece.data),
+            pa.BufferReader(data),
             pa.csv.ReadOptions(
                 column_names=[str(position) for position in range(width)],
                 use_threads=False,
-                block_size=len(piece.data) + 1,
+                block_size=len(data) + 1,
             ),
             pa.csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=True, invalid_row_handler=refuse
