@@ -5,6 +5,7 @@ import time
 
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sqlalchemy as sa
 from distributed import Client, LocalCluster
@@ -109,6 +110,7 @@ def test_worker_processes_read_from_the_shards(cluster, dsns, tmp_path, capfd):
         ("SELECT o.id, name FROM orders o JOIN customers c ON c.id = customer_id", (), 3),
         ("SELECT * FROM countries", (), 1),
         ("SELECT status, count(*) FROM orders WHERE id > $1 GROUP BY 1", (9,), 1),
+        ("SELECT count(*) FROM orders WHERE customer_id = ANY($1)", ([3, 4],), 1),
         ("SELECT DISTINCT status FROM orders", (), 1),
         ("SELECT id FROM orders WHERE total > (SELECT avg(total) FROM orders)", (), 1),
         ("SELECT o.id, title FROM orders o JOIN products p ON p.id = product_id", (), 1),
@@ -143,6 +145,15 @@ async def test_statements_plans_and_restricted_executors(executor):
         frame = read_sql(source, query, *args)
         assert frame.npartitions == partitions
         assert_same(frame, await source.run(query, *args))
+
+
+async def test_a_query_over_files_is_one_partition(connect, tmp_path):
+    pq.write_table(pa.table({"id": [-1, -2]}), tmp_path / "old.parquet")
+    executor = await connect(files={"old": tmp_path / "*.parquet", "new": pa.table({"id": [0]})})
+    sql = "SELECT id FROM orders UNION ALL TABLE old UNION ALL TABLE new"
+    frame = pickle.loads(pickle.dumps(read_sql(executor, sql)))
+    assert frame.npartitions == 1
+    assert_same(frame, await executor.run(sql))
 
 
 async def test_tenants_and_settings(server, cluster, new_database):

@@ -1,0 +1,76 @@
+"""Moves old orders from the shards to Parquet, and queries live rows and archive as one."""
+
+import asyncio
+import tempfile
+from datetime import date
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+import asyncexec
+from asyncexec.testing import Cluster
+
+ORDERS = """
+CREATE TABLE orders AS
+SELECT id, date '2023-01-01' + id % 1095 AS placed, (id % 97 * 1.25)::numeric(10, 2) AS total
+FROM generate_series({first}, 30000, 2) AS id
+"""
+BY_YEAR = """
+SELECT extract(year FROM placed)::int AS year, count(*), sum(total)
+FROM ({orders}) AS orders GROUP BY 1 ORDER BY 1
+"""
+LIVE = "SELECT placed, total FROM orders"
+# The date decides which side counts a row, so it counts once even while it is in both.
+LIVE_AND_ARCHIVED = """
+SELECT placed, total FROM orders WHERE placed >= $1
+UNION ALL
+SELECT placed, total FROM archived_orders WHERE placed < $1
+"""
+CUTOFF = date(2025, 1, 1)
+
+
+async def archive(executor, year, folder):
+    """One file for each year, so that a query skips the years that it does not need."""
+    sql = "SELECT * FROM orders WHERE placed >= $1 AND placed < $2 ORDER BY placed"
+    unfinished = folder / f"{year}.tmp"
+    async with executor.stream(sql, date(year, 1, 1), date(year + 1, 1, 1)) as batches:
+        if (first := await anext(batches, None)) is None:
+            return
+        with pq.ParquetWriter(unfinished, first.schema) as file:
+            file.write(first)
+            async for batch in batches:
+                file.write(batch)
+    unfinished.rename(folder / f"{year}.parquet")
+
+
+async def main(cluster, folder):
+    shards = {
+        name: await cluster.create_database(name, ORDERS.format(first=first))
+        for first, name in enumerate(["eu", "us"], 1)
+    }
+    async with asyncexec.connect(shards, writable=True) as executor:
+        before = await executor.fetch(BY_YEAR.format(orders=LIVE))
+        for year in range(2023, CUTOFF.year):
+            await archive(executor, year, folder)
+        await executor.each("DELETE FROM orders WHERE placed < $1", CUTOFF)
+
+    files = {"archived_orders": folder / "*.parquet"}
+    async with asyncexec.connect(shards, files=files) as executor:
+        print("live:", await executor.fetchval("SELECT count(*) FROM orders"))
+        print("archived:", await executor.fetchval("SELECT count(*) FROM archived_orders"))
+        after = await executor.fetch(BY_YEAR.format(orders=LIVE_AND_ARCHIVED), CUTOFF)
+        for row in after:
+            print(*row)
+        print("the same as before:", after == before)
+
+
+with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
+    asyncio.run(main(cluster, Path(folder)))
+
+# Prints:
+# live: 9828
+# archived: 20172
+# 2023 10219 612805.00
+# 2024 9953 597445.00
+# 2025 9828 588602.50
+# the same as before: True
