@@ -107,7 +107,7 @@ CONDITIONS = [
     (exotic.c.id, exotic.c.raw == b"\x00\xff", "id = 1"),
     (exotic.c.id, exotic.c.during.overlaps(pg.Range(4, None)), "id = 1"),
     (exotic.c.id, exotic.c.during == pg.Range(empty=True), "id = 2"),
-    (exotic.c.id, exotic.c.bits == "101", "id = 1"),
+    (exotic.c.id, exotic.c.bits == sa.literal("101", exotic.c.bits.type), "id = 1"),
     (
         exotic.c.id,
         exotic.c.during.op("&&")(sa.literal([pg.Range(4, 9)], pg.INT4MULTIRANGE)),
