@@ -1,12 +1,11 @@
 """Reads the arguments of `connect`, and the TOML file that they may name."""
 
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from asyncexec.catalog.checks import is_storable, keyed, looks_like_dsn, read_password, read_servers
+from asyncexec.catalog.config_file import ConfigFile
 from asyncexec.catalog.options import Options
 from asyncexec.errors import ConfigurationError
 from asyncexec.postgres.dsn import Dsn, Password
@@ -25,11 +24,26 @@ class ShardSpec:
 def read_config(
     shards: ShardsArgument | None, options: Mapping[str, object]
 ) -> tuple[list[ShardSpec], Options]:
-    given: object = shards
-    if isinstance(shards, str | os.PathLike):
-        stored = _read_file(os.fspath(shards))
-        given = stored.pop("shards", None)
-        options = {**stored, **options}
+    if not isinstance(shards, str | os.PathLike):
+        return _read(shards, options)
+    file = ConfigFile(os.fspath(shards))
+    stored = dict(file.content)
+    return read_with_file(file, stored.pop("shards", None), {**stored, **options})
+
+
+def read_with_file(
+    file: ConfigFile | None, shards: object, options: Mapping[str, object]
+) -> tuple[list[ShardSpec], Options]:
+    """Some of `shards` and `options` come from `file`. An error in those names its line."""
+    try:
+        return _read(shards, options)
+    except ConfigurationError as error:
+        if file is None:
+            raise
+        raise file.blame(error, lambda part: _read(part.pop("shards", None), part)) from None
+
+
+def _read(given: object, options: Mapping[str, object]) -> tuple[list[ShardSpec], Options]:
     password = read_password(options.get("password"), "connect")
     parsed = Options.parse({name: value for name, value in options.items() if name != "password"})
     searches = tuple(search.with_default_password(password) for search in parsed.discover)
@@ -43,20 +57,6 @@ def read_config(
             "shards must be a list of DSNs, a dict from name to DSN, or the path of a TOML file"
         )
     return [_read_shard(name, shard, password) for name, shard in (given or {}).items()], parsed
-
-
-def _read_file(path: str) -> dict[str, object]:
-    # Checked first, so that a DSN given by mistake is never repeated in a message.
-    if looks_like_dsn(path) or "=" in Path(path).name:
-        raise ConfigurationError("a single DSN goes in a list: connect([dsn])")
-    try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigurationError(f"could not read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigurationError(f"{path} is not saved as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigurationError(f"{path} is not valid TOML: {error}") from None
 
 
 def _read_shard(name: object, shard: object, password: Password | None) -> ShardSpec:

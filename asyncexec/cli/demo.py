@@ -1,16 +1,22 @@
-"""`python -m asyncexec demo`: one query over four distant shards, in turn and concurrently."""
+"""`asyncexec demo`: one query over four distant shards, in turn and concurrently."""
 
+from argparse import Namespace
 from contextlib import AsyncExitStack
+from io import StringIO
+from time import perf_counter
 
-import uvloop
 from rich.console import Console
+from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
-from asyncexec import explain
-from asyncexec.cli.drawing import result_table, timeline
-from asyncexec.executor import connect
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.drawing import Heading, grid, new_console, plan_text
+from asyncexec.cli.exits import Exit
+from asyncexec.cli.timeline import Chart, Lanes
+from asyncexec.executor import Executor, connect
 from asyncexec.nodes import Aggregate, Append, ForeignScan, Node, Sort
 from asyncexec.result import Result
+from asyncexec.runtime.timeline import recording
 from asyncexec.testing import Cluster, Link
 
 _ROUND_TRIP_SECONDS = {"dublin": 0.08, "virginia": 0.12, "mumbai": 0.14, "tokyo": 0.16}
@@ -21,13 +27,46 @@ SELECT id, (ARRAY['open', 'paid', 'paid', 'shipped', 'void'])[1 + id % 5] AS sta
        (id * 7717 % 100003 / 100.0)::numeric(12, 2) AS total
 FROM generate_series({first}::bigint, {last}) AS id
 """
+_PICTURE_COLUMNS = 88
+# rich's own page would fetch a font from the web.
+_PICTURE = """\
+<svg viewBox="0 0 {width} {height}" xmlns="http://www.w3.org/2000/svg">
+<style>
+.{unique_id}-matrix {{
+  font: {char_height}px "DejaVu Sans Mono", Menlo, Consolas, monospace;
+}}
+.{unique_id}-title {{ font: bold 18px "DejaVu Sans", Arial, sans-serif; }}
+{styles}
+</style>
+<defs>{lines}</defs>
+{chrome}
+<g transform="translate({terminal_x}, {terminal_y})" class="{unique_id}-matrix">{matrix}</g>
+</svg>
+"""
 
 
-def run() -> None:
-    console = Console(highlight=False)
+async def run(arguments: Namespace) -> int:
+    console = new_console()
     console.print(f"Starting PostgreSQL with {len(_ROUND_TRIP_SECONDS)} shards...")
-    with Cluster() as cluster:
-        _draw(console, *uvloop.run(_measure(cluster)))
+    async with AsyncExitStack() as stack:
+        executor = await _open_shards(stack.enter_context(Cluster()), stack)
+        await executor.run(_plan(concurrent=True))  # so that neither timed run has to connect
+        in_turn, slow = await _measure(executor, _plan(concurrent=False))
+        at_once, fast = await _measure(executor, _plan(concurrent=True))
+        plan = await executor.explain(_plan(concurrent=True))
+    distances = (f"{name} {seconds * 1000:.0f} ms" for name, seconds in _ROUND_TRIP_SECONDS.items())
+    console.print(f"Round trips: {', '.join(distances)}.")
+    _heading(console, "Plan")
+    console.print(plan_text(console, plan))
+    _heading(console, "Answer")
+    headings = [Heading(name, name != "status") for name in at_once.columns]
+    console.print(grid(headings, [list(map(str, row)) for row in at_once.rows()]))
+    _draw_timelines(console, slow, fast)
+    same = "The same answer" if in_turn.rows() == at_once.rows() else "A DIFFERENT answer"
+    console.print(f"\n{same}, {slow.seconds / fast.seconds:.1f} times as fast.")
+    if arguments.svg:
+        _save_picture(arguments.svg, slow, fast)
+    return Exit.SUCCESS
 
 
 def _plan(*, concurrent: bool) -> Node:
@@ -44,36 +83,39 @@ def _plan(*, concurrent: bool) -> Node:
     return Sort(totals, ["revenue DESC"])
 
 
-async def _measure(cluster: Cluster) -> tuple[str, Result, Result]:
-    async with AsyncExitStack() as stack:
-        shards = {}
-        for number, (name, round_trip) in enumerate(_ROUND_TRIP_SECONDS.items()):
-            first = number * _ORDERS_PER_SHARD
-            script = _ORDERS.format(first=first + 1, last=first + _ORDERS_PER_SHARD)
-            dsn = await cluster.create_database(name, script)
-            shards[name] = (await stack.enter_async_context(Link(dsn, round_trip=round_trip))).dsn
-        executor = await stack.enter_async_context(connect(shards))
-        await executor.run(_plan(concurrent=True))  # so that neither timed run has to connect
-        in_turn = await executor.run(_plan(concurrent=False))
-        at_once = await executor.run(_plan(concurrent=True))
-        return await executor.explain(_plan(concurrent=True)), in_turn, at_once
+async def _open_shards(cluster: Cluster, stack: AsyncExitStack) -> Executor:
+    shards = {}
+    for number, (name, round_trip) in enumerate(_ROUND_TRIP_SECONDS.items()):
+        first = number * _ORDERS_PER_SHARD
+        script = _ORDERS.format(first=first + 1, last=first + _ORDERS_PER_SHARD)
+        dsn = await cluster.create_database(name, script)
+        shards[name] = (await stack.enter_async_context(Link(dsn, round_trip=round_trip))).dsn
+    return await stack.enter_async_context(connect(shards))
 
 
-def _draw(console: Console, plan: str, in_turn: Result, at_once: Result) -> None:
-    def heading(title: str) -> None:
-        console.print()
-        console.rule(Text(title, "bold"), align="left", style="dim")
+async def _measure(executor: Executor, plan: Node) -> tuple[Result, Lanes]:
+    with recording() as record:
+        result = await executor.run(plan)
+    return result, Lanes.of(record, executor.shards, record.started_at, perf_counter())
 
-    distances = (f"{name} {seconds * 1000:.0f} ms" for name, seconds in _ROUND_TRIP_SECONDS.items())
-    console.print(f"Round trips: {', '.join(distances)}.")
-    heading("Plan")
-    console.print(Text(plan.translate(explain.ASCII) if console.options.ascii_only else plan))
-    heading("Answer")
-    console.print(result_table(at_once))
-    slow, fast = in_turn.stats.elapsed_seconds, at_once.stats.elapsed_seconds
-    heading(f"In turn: {slow * 1000:.0f} ms")
-    console.print(timeline(in_turn.stats, max(slow, fast), "yellow"))
-    heading(f"Concurrently: {fast * 1000:.0f} ms")
-    console.print(timeline(at_once.stats, max(slow, fast), "green"))
-    same = "The same answer" if in_turn.rows() == at_once.rows() else "A DIFFERENT answer"
-    console.print(f"\n{same}, {slow / fast:.1f} times as fast.")
+
+def _heading(console: Console, title: str) -> None:
+    console.print()
+    console.rule(Text(title, "bold"), align="left", style="dim")
+
+
+def _draw_timelines(console: Console, slow: Lanes, fast: Lanes) -> None:
+    span = max(slow.seconds, fast.seconds)
+    for title, lanes in (("In turn", slow), ("Concurrently", fast)):
+        _heading(console, f"{title}: {lanes.seconds * 1000:.0f} ms")
+        console.print(Chart(lanes, span, planning=False, legend=lanes is fast))
+
+
+def _save_picture(path: str, slow: Lanes, fast: Lanes) -> None:
+    console = new_console(file=StringIO(), record=True, width=_PICTURE_COLUMNS)
+    _draw_timelines(console, slow, fast)
+    picture = console.export_svg(
+        title="asyncexec demo", theme=MONOKAI, code_format=_PICTURE, unique_id="demo"
+    )
+    with Destination(path) as destination:
+        destination.write(picture.encode())

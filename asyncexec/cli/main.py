@@ -1,29 +1,114 @@
 """Parses the command line and runs a command."""
 
-import argparse
+import gc
+import io
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Sequence
+from importlib import import_module
 
-from asyncexec.cli import demo
+from asyncexec.cli.arguments import make_parser
+from asyncexec.cli.exits import Exit, report, say
 from asyncexec.errors import Error
 
-_INTERRUPTED = 130
+Command = Callable[[Namespace], Awaitable[int]]
+
+_SIGNALS = {
+    signal.SIGHUP: Exit.HUNG_UP,
+    signal.SIGINT: Exit.INTERRUPTED,
+    signal.SIGTERM: Exit.TERMINATED,
+}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m asyncexec", description="Query many PostgreSQL databases as one."
-    )
-    commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    commands.add_parser(
-        "demo", help="query four throwaway shards behind slow links, in turn and concurrently"
-    ).set_defaults(run=demo.run)
-    parsed = parser.parse_args(arguments)
+def main() -> int:
+    """The program. It owns the process, so it may change what a library must not."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        parsed.run()
-    except Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        try:
+            arguments = parse(sys.argv[1:])
+            return _run_until_signalled(_load_quickly(arguments.command), arguments)
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
-        return _INTERRUPTED
-    return 0
+        return Exit.INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would complain
+        return Exit.PIPE_CLOSED
+    except Exception as error:
+        if os.environ.get("ASYNCEXEC_DEBUG"):
+            raise
+        say(f"error: {type(error).__name__}: {error}")
+        if not isinstance(error, OSError):
+            say("hint: This is a fault in asyncexec. ASYNCEXEC_DEBUG=1 shows its traceback.")
+        return Exit.FAILURE
+
+
+def parse(words: Sequence[str]) -> Namespace:
+    parser = make_parser()
+    arguments = parser.parse_args(words)
+    if arguments.command is None:
+        parser.exit(Exit.USAGE, parser.format_help())
+    return arguments
+
+
+def load(name: str) -> Command:
+    command: Command = import_module(f"asyncexec.cli.{name}").run
+    return command
+
+
+async def execute(command: Command, arguments: Namespace) -> int:
+    try:
+        return await command(arguments)
+    except Error as error:
+        return report(error)
+
+
+class _WithoutPandas:
+    """Arrow imports pandas if it can, only to ask whether a list is a Series."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("the command line does without pandas", name=name)
+
+
+def _load_quickly(name: str) -> Command:
+    """Starting is most of a short query's time, and these save half of it."""
+    sys.meta_path.insert(0, _WithoutPandas())
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # which NumPy would start, and set spinning
+    gc.disable()
+    try:
+        return load(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _run_until_signalled(command: Command, arguments: Namespace) -> int:
+    """A signal cancels the command, which stops the servers and removes its unfinished file."""
+    import asyncio
+
+    import uvloop
+
+    async def supervised() -> int:
+        work = asyncio.create_task(execute(command, arguments))
+        code = Exit.INTERRUPTED
+
+        def stop(reason: Exit) -> None:
+            nonlocal code
+            code = reason
+            work.cancel()
+
+        for number, reason in _SIGNALS.items():
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, stop, reason)
+        await asyncio.wait([work])
+        return code if work.cancelled() else work.result()
+
+    outcome = uvloop.run(supervised())
+    if outcome in _SIGNALS.values():
+        sys.stdout.flush()
+        os._exit(outcome)  # a thread may still be writing, and would crash as Python shut down
+    return outcome

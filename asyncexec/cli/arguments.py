@@ -1,0 +1,211 @@
+"""The commands and their options. It imports nothing slow, so that --help answers at once."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from typing import NoReturn
+
+from asyncexec.cli.exits import Exit
+
+FORMATS = ("table", "csv", "json", "jsonl", "parquet", "arrow")
+TERMINAL_ROWS = 1000
+
+_EPILOG = """\
+example:
+  asyncexec query --shard eu=postgresql://eu/shop --shard us=postgresql://us/shop \\
+      "SELECT status, count(*) FROM orders GROUP BY 1"
+
+exit codes: 0 success, 1 failure, 2 wrong usage or configuration, 3 a partial answer"""
+_WHERE_SHARDS_COME_FROM = (
+    "Without --config, --shard or a pattern: the file named by ASYNCEXEC_CONFIG, "
+    "the list in ASYNCEXEC_SHARDS, or ./asyncexec.toml."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # argparse repeats the arguments that it cannot place, and one may be a DSN.
+        message = re.sub(r"(?is)(://|password\s*=).*?(?= \(choose from|$)", r"\1...", message)
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+        self.exit(Exit.USAGE, f"error: {shown}\nSee `{self.prog} --help`.\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print("asyncexec", version("asyncexec"))
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """A command's work is `run(arguments)` in the module of its name."""
+    parser = _Parser(
+        prog="asyncexec",
+        description="Query many PostgreSQL databases as one.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+
+    def command(name: str, purpose: str, usage: str = "") -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            usage=f"asyncexec {name} [options] {usage}",
+            prog=f"asyncexec {name}",
+            allow_abbrev=False,
+        )
+
+    query = command("query", "run a statement and print or save its rows", "[SQL]")
+    _add_statement(query)
+    _add_output(query)
+
+    shell = command("shell", "run statements interactively")
+    _add_running(shell)
+    _add_max_rows(shell)
+
+    explain = command("explain", "show a statement's plan, and where its time goes", "[SQL]")
+    explain.add_argument("--analyze", action="store_true", help="run it, and draw its timeline")
+    explain.add_argument(
+        "--format",
+        choices=("text", "json", "trace"),
+        help="trace is for ui.perfetto.dev, and needs --analyze",
+    )
+    explain.add_argument("-o", "--output", metavar="PATH", help="write to this file")
+    _add_statement(explain)
+
+    check = command("check", "look for shards that are down, differ or hold the wrong rows")
+    check.add_argument("--quick", action="store_true", help="skip the checks that read tables")
+    check.add_argument("--format", choices=("text", "json"), default="text")
+    _add_timeout(check)
+
+    init = command("init", "write a commented configuration for the shards given")
+    init.add_argument(
+        "-o", "--output", metavar="PATH", default="asyncexec.toml", help="or - to print it"
+    )
+    init.add_argument("--force", action="store_true", help="replace a file that exists")
+
+    for needs_shards in commands.choices.values():
+        _add_shards(needs_shards)
+
+    demo = command("demo", "query four throwaway shards behind slow links, in turn and at once")
+    demo.add_argument("--svg", metavar="PATH", help="also save the timelines as a picture")
+    return parser
+
+
+def _add_shards(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("shards", _WHERE_SHARDS_COME_FROM)
+
+    def repeated(*flags: str, metavar: str, help: str) -> None:
+        group.add_argument(*flags, action="append", default=[], metavar=metavar, help=help)
+
+    group.add_argument("-c", "--config", metavar="PATH", help="a TOML file of shards and options")
+    repeated("-s", "--shard", metavar="[NAME=]DSN", help="a shard; repeat it for each")
+    repeated("--schemas", metavar="PATTERN", help="each schema that matches is a shard")
+    repeated("--databases", metavar="PATTERN", help="each database that matches is a shard")
+    repeated("--dsn", metavar="DSN", help="where to look for those schemas or databases")
+    repeated("--exclude", metavar="PATTERN", help="schemas or databases to leave out")
+    repeated("--file", metavar="NAME=PATH", help="a Parquet, Arrow or CSV file as a table")
+    repeated("--replicated", metavar="TABLE", help="a table with the same rows on every shard")
+    repeated("--set", metavar="NAME=VALUE", help="a server setting, such as TimeZone=UTC")
+    group.add_argument(
+        "--isolated",
+        action=argparse.BooleanOptionalAction,
+        help="whether joins and subqueries stay within each shard",
+    )
+    group.add_argument("--memory-limit", metavar="SIZE", help="for one query, such as 256MB")
+    group.add_argument(
+        "--connect-timeout", type=_seconds, metavar="SECONDS", help="for each host (default: 5)"
+    )
+
+
+def _add_statement(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "sql", nargs="?", metavar="SQL", help="the statement, or a .sql file; else standard input"
+    )
+    source.add_argument("-f", "--from-file", metavar="PATH", help="read the statement from a file")
+    parser.add_argument(
+        "-p",
+        "--param",
+        action="append",
+        default=[],
+        metavar="VALUE",
+        help="the next of $1, $2, ..., as text that PostgreSQL reads as the type it needs",
+    )
+    parser.add_argument(
+        "--null-param", dest="param", action="append_const", const=None, help="the next is NULL"
+    )
+    _add_running(parser)
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
+    def switch(*flags: str, help: str) -> None:
+        parser.add_argument(*flags, action="store_true", help=help)
+
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="NAMES", help="use just these shards: eu,us"
+    )
+    switch("--each", help="run it as it is on every shard, with _shard as the first column")
+    switch("--partial", help="leave out the shards that fail, and exit with 3")
+    _add_timeout(parser)
+    switch("--write", help="allow statements that write")
+    switch("--no-progress", help="do not show each shard's progress")
+
+
+def _add_timeout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for each statement")
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument(
+        "--format",
+        choices=FORMATS,
+        type=str.lower,
+        help="by default, what the file's name says; a table on a terminal; or else csv",
+    )
+    group.add_argument("-o", "--output", metavar="PATH", help="a file, put in place once complete")
+    group.add_argument("--no-header", action="store_true", help="csv: no line of column names")
+    group.add_argument(
+        "--escape-formulas",
+        action="store_true",
+        help="csv: put ' before any cell that a spreadsheet would take for a formula",
+    )
+    group.add_argument(
+        "--numeric",
+        metavar="float|P,S",
+        help="parquet, arrow: the type for a numeric with no scale (default: text)",
+    )
+    group.add_argument("-x", "--expanded", action="store_true", help="table: a line for each cell")
+    _add_max_rows(group)
+
+
+def _add_max_rows(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--max-rows",
+        type=_count,
+        metavar="N",
+        help=f"table: the most rows to show, or 0 for all (default: {TERMINAL_ROWS} on a terminal)",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text.removesuffix("s"))) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above zero")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)

@@ -1,0 +1,132 @@
+"""The checks that read tables: replicated ones that differ, and rows on the wrong shard."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pyarrow.compute as pc
+
+from asyncexec.catalog.placements import Placement
+from asyncexec.catalog.shards import Shard
+from asyncexec.cli.check.findings import Section, names
+from asyncexec.cli.inspection import Inspector, Layout, as_in_sql, grouped, holders, table_names
+from asyncexec.cli.statement import Run, Statement
+from asyncexec.errors import Error
+from asyncexec.executor import Executor
+from asyncexec.nodes import Aggregate, Append, ForeignScan
+from asyncexec.sql.quote import identifier
+from asyncexec.values import buffers
+from asyncexec.values.batch import Indices, Vector
+from asyncexec.values.printing import Style, printed
+
+_MAX_EXAMPLES = 3
+
+
+async def compare_replicated(inspector: Inspector, layouts: Mapping[str, Layout]) -> Section:
+    declared = sorted(inspector.options.replicated)
+    section = Section(
+        "Replicated tables", f"{len(declared)} alike" if declared else "none declared"
+    )
+    for name in declared:
+        table = as_in_sql(name, table_names(layouts))
+        if len(copies := holders(table, layouts)) < 2:
+            continue
+        columns = set.intersection(*({*copy.columns} for copy in copies.values()))
+        digest = partial(inspector.digest, table=table, columns=columns)
+        groups = grouped(await inspector.on_each(digest, map(inspector.shards.__getitem__, copies)))
+        section.take_failures(inspector, table)
+        if len(groups) > 1:
+            versions = (f"{_rows(count)} on {names(shards)}" for (count, _), shards in groups)
+            section.problem(f"{table} differs: {'; other content, '.join(versions)}")
+    return section
+
+
+async def find_misplaced(
+    executor: Executor, inspector: Inspector, layouts: Mapping[str, Layout]
+) -> Section:
+    placements = inspector.options.placements
+    section = Section("Placements", "every row is on its shard" if placements else "none declared")
+    for placement in placements:
+        keys: dict[str, dict[str, str]] = {}  # by shard, then by table
+        for name, key in placement.keys.items():
+            table = as_in_sql(name, table_names(layouts))
+            shards = [
+                inspector.shards[shard]
+                for shard, found in holders(table, layouts).items()
+                if identifier(key) in found.columns
+            ]
+            for shard in shards:
+                keys.setdefault(shard.name, {})[table] = identifier(key)
+            if placement.method is not None:
+                find = partial(_strays_on, executor, placement, table, identifier(key))
+                for where, strays in (await inspector.on_each(find, shards)).items():
+                    if strays.count:
+                        section.problem(
+                            f"{table} has {_rows(strays.count)} on the wrong shard, {where}; "
+                            f"for example {key} = {', '.join(strays.examples)}"
+                        )
+                section.take_failures(inspector, table)
+        if placement.method is None and len(keys) > 1:
+            await _find_split_keys(executor, placement, keys, section)
+    return section
+
+
+@dataclass
+class _Tally:
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def add(self, count: int, keys: Vector, positions: Indices) -> None:
+        self.count += count
+        more = keys.take(positions[: _MAX_EXAMPLES - len(self.examples)])
+        self.examples += printed(more, Style()).to_pylist()
+
+
+async def _strays_on(
+    executor: Executor, placement: Placement, table: str, key: str, shard: Shard
+) -> _Tally:
+    shards, strays = executor._shared.shards, _Tally()
+    sql = f"SELECT {key}, count(*) FROM {table} WHERE {key} IS NOT NULL GROUP BY 1"
+    running = Run(executor, Statement(ForeignScan(shard.name, sql)))
+    async with running.stream:
+        async for batch in running.batches():
+            keys, counts = batch.vector(0), buffers.numbers(batch.arrays[1], np.int64)
+            locator = placement.locator(keys.type, shards.configured, shards.by_name)
+            at_home = locator.split(keys, [shard.name])[shard.name]
+            away = np.delete(np.arange(batch.num_rows), at_home)
+            strays.add(int(counts[away].sum()), keys, away)
+    return strays
+
+
+async def _find_split_keys(
+    executor: Executor,
+    placement: Placement,
+    keys: Mapping[str, Mapping[str, str]],
+    section: Section,
+) -> None:
+    """With no method, all that is promised is that no key is on two shards."""
+    subject, split = ", ".join(f"{t}.{key}" for t, key in placement.keys.items()), _Tally()
+    scans = []
+    for shard, by_table in keys.items():
+        union = " UNION ALL ".join(f"SELECT {key} FROM {t}" for t, key in by_table.items())
+        sql = f'SELECT key::text COLLATE "C" AS key FROM ({union}) AS t(key) GROUP BY t.key'
+        scans.append(ForeignScan(shard, sql))
+    counted = Aggregate(Append(scans), group_by=["key"], aggregates={"shards": ("count", "key")})
+    running = Run(executor, Statement(counted))
+    try:
+        async with running.stream:
+            async for batch in running.batches():
+                several = np.flatnonzero(buffers.is_true(pc.greater(batch.arrays[1], 1)))
+                split.add(len(several), batch.vector(0), several)
+    except Error as error:
+        section.problem(f"could not check {subject}: {error.message}")
+    if split.count:
+        section.problem(
+            f"{split.count:,} of the keys in {subject} are on more than one shard; "
+            f"for example {', '.join(split.examples)}"
+        )
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"

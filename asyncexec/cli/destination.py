@@ -1,0 +1,100 @@
+"""Where a command's output goes: standard output, or a file that appears only when complete."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import select
+import stat
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from asyncexec.cli.exits import UsageError
+from asyncexec.errors import ResourceError
+
+_NEW_FILE_MODE = 0o666  # less the umask
+
+
+class Destination:
+    """Unbuffered. Leaving it on an error keeps whatever file was there before."""
+
+    def __init__(self, path: str | None, *, mode: int | None = None) -> None:
+        self.closed = False
+        self.discards_once_unread = False  # instead of raising BrokenPipeError
+        self.before_showing: Callable[[], None] = lambda: None
+        self._path = None if path in ("-", "/dev/stdout") else path
+        self._mode = mode
+        self._abandoned = False
+        self._unfinished: str | None = None
+        self._descriptor = sys.stdout.fileno()
+
+    def __enter__(self) -> Self:
+        if self._path is not None:
+            try:
+                self._open(self._path)
+            except OSError as error:
+                raise UsageError(f"could not write {self._path}: {error.strerror}") from None
+        self.is_terminal = os.isatty(self._descriptor)
+        self.is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.closed = True
+        if self._path is None:
+            return
+        try:
+            os.close(self._descriptor)
+            if self._unfinished is not None and failure is None and not self._abandoned:
+                os.replace(self._unfinished, os.path.realpath(self._path))
+        except OSError as error:
+            raise self._failure(error) from None
+        finally:
+            if self._unfinished is not None:
+                with suppress(FileNotFoundError):
+                    os.unlink(self._unfinished)
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def write(self, data: Any) -> int:
+        """Once it is closed this does nothing, since Arrow's writers finish when collected."""
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        if self.is_terminal:
+            self.before_showing()
+        try:
+            while rest and not self.closed:
+                try:
+                    rest = rest[os.write(self._descriptor, rest) :]
+                except BlockingIOError:
+                    select.select([], [self._descriptor], [])
+        except BrokenPipeError:
+            if not self.discards_once_unread:
+                raise
+        except OSError as error:
+            raise self._failure(error) from None
+        return size
+
+    def _open(self, path: str) -> None:
+        mode = self._mode
+        with suppress(FileNotFoundError):
+            found = os.stat(path).st_mode
+            # A device or a named pipe cannot be replaced, and a read-only file must not be.
+            self._descriptor = os.open(path, os.O_WRONLY)
+            if not stat.S_ISREG(found):
+                return
+            os.close(self._descriptor)
+            mode = stat.S_IMODE(found) if mode is None else mode
+        folder, name = os.path.split(os.path.realpath(path))
+        unfinished = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.unfinished")
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        self._descriptor = os.open(unfinished, flags, _NEW_FILE_MODE if mode is None else mode)
+        self._unfinished = unfinished
+        if mode is not None:
+            with suppress(OSError):  # some file systems have no modes
+                os.fchmod(self._descriptor, mode)
+
+    def _failure(self, error: OSError) -> ResourceError:
+        return ResourceError(f"could not write {self._path or 'the output'}: {error.strerror}")

@@ -1,0 +1,94 @@
+"""How a command ends: its exit code, and its error in a few lines."""
+
+import enum
+import re
+import sys
+from collections.abc import Mapping
+
+from asyncexec.errors import ConfigurationError, Error, QueryTimeout, ShardUnavailable, listed
+
+_SQL_WIDTH = 100
+_MAX_LINE_CHARS = 1000
+_CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# The library's advice, in the words of the command line.
+_ADVICE = {
+    ", and run it with each() or a ForeignScan": ", with --each to run it on every shard",
+    "each() runs any statement on every shard, and a ForeignScan runs it on one": (
+        "--each, or \\each in the shell, runs any statement on every shard"
+    ),
+    "Connect with writable=True": "Give --write",
+    "connect with writable=True": "give --write",
+    "isolated=True": "--isolated",
+    "isolated=False": "--no-isolated",
+    "atomic=False": "--no-atomic",
+    "only()": "--only",
+    "a single DSN goes in a list: connect([dsn])": "a DSN goes after --shard, not in a file's name",
+}
+
+
+class Exit(enum.IntEnum):
+    SUCCESS = 0
+    FAILURE = 1
+    USAGE = 2
+    PARTIAL = 3
+    # As a shell reports a process that the signal ended.
+    HUNG_UP = 129
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+    TERMINATED = 143
+
+
+class UsageError(ConfigurationError):
+    """The command line asks for something that makes no sense."""
+
+
+def harmless(text: str) -> str:
+    """On one line, with anything that a terminal would obey written as an escape."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
+
+def say(*lines: str) -> None:
+    """On standard error."""
+    for line in lines:
+        cut = line if len(line) <= _MAX_LINE_CHARS else line[:_MAX_LINE_CHARS] + "..."
+        print(harmless(cut), file=sys.stderr, flush=True)
+
+
+def report(error: Error) -> Exit:
+    source = "" if error.shard is None else f'shard "{error.shard}": '
+    code = f" (SQLSTATE {error.sqlstate})" if error.sqlstate else ""
+    say(f"error: {source}{_reworded(error.message)}{code}")
+    if error.sql and not isinstance(error, ShardUnavailable | QueryTimeout):
+        say(*_excerpt(error.sql, error.position))
+    if error.detail:
+        say(*f"detail: {error.detail}".splitlines())
+    if error.hint:
+        say(*f"hint: {_reworded(error.hint)}".splitlines())
+    return Exit.USAGE if isinstance(error, ConfigurationError) else Exit.FAILURE
+
+
+def report_left_out(failures: Mapping[str, Error]) -> Exit:
+    by_cause: dict[str, list[str]] = {}
+    for shard, error in failures.items():
+        by_cause.setdefault(error.message, []).append(shard)
+    for cause, shards in by_cause.items():
+        say(f"warning: the answer is partial, without {listed(shards)}: {cause}")
+    return Exit.PARTIAL if failures else Exit.SUCCESS
+
+
+def _reworded(text: str) -> str:
+    for theirs, ours in _ADVICE.items():
+        text = text.replace(theirs, ours)
+    return text
+
+
+def _excerpt(sql: str, position: int | None) -> list[str]:
+    if position is None:
+        flat = " ".join(sql.split())
+        return [f"  SQL: {flat[:_SQL_WIDTH]}{'...' * (len(flat) > _SQL_WIDTH)}"]
+    sql = sql.replace("\t", " ").replace("\r", " ").rstrip()
+    *earlier, before = sql[: position - 1].split("\n")
+    after = sql[position - 1 :].partition("\n")[0]
+    half = _SQL_WIDTH // 2
+    label = f"  LINE {len(earlier) + 1}: {'...' * (len(before) > half)}{harmless(before[-half:])}"
+    return [f"{label}{after[:half]}{'...' * (len(after) > half)}", " " * len(label) + "^"]

@@ -1,0 +1,60 @@
+"""CSV, byte for byte as `COPY … (FORMAT csv, HEADER)` writes it."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.formats.lines import holds_any, write_lines
+from asyncexec.values.batch import Batch, Vector
+from asyncexec.values.printing import Style, printed
+from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, TEXT, Kind
+
+_NUMBERS = frozenset({*INTEGERS, *FLOATS, *NUMERICS})
+_NEVER_QUOTED = _NUMBERS | {
+    *(Kind.BOOL, Kind.OID, Kind.UUID),
+    *(Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.INTERVAL),
+}
+_END_OF_DATA = "\\."  # to COPY FROM, on a line by itself
+# With their full-width forms, which some spreadsheets also obey.
+_FORMULA = "^([\t\r\n]| *[-=+@\uff0d\uff1d\uff0b\uff20])"
+_NEGATIVE_INFINITY = "^(-I)"
+
+
+class CsvWriter:
+    def __init__(self, destination: Destination, *, header: bool, escape_formulas: bool) -> None:
+        self._destination = destination
+        self._header_due = header
+        self._escape_formulas = escape_formulas
+
+    def write(self, batch: Batch, style: Style) -> None:
+        if self._header_due:
+            self._header_due = False
+            names = [Vector(TEXT, pa.array([name])) for name in batch.names]
+            self.write(Batch.of(batch.names, names, 1), style)
+        count = len(batch.columns)
+        cells = [self._cells(batch.vector(i), style, alone=count == 1) for i in range(count)]
+        cells[-1] = pc.binary_join_element_wise(cells[-1], "\n", "", null_handling="replace")
+        lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
+        write_lines(self._destination, lines)
+
+    def finish(self) -> None:
+        """CSV has no ending."""
+
+    def _cells(self, vector: Vector, style: Style, *, alone: bool) -> pa.Array:
+        kind, texts = vector.type.kind, printed(vector, style)
+        if self._escape_formulas:
+            formula = _NEGATIVE_INFINITY if kind in _NUMBERS else _FORMULA
+            texts = pc.replace_substring_regex(texts, formula, "'\\1", max_replacements=1)
+        if kind in _NEVER_QUOTED:
+            return texts
+        quoted = pc.equal(pc.binary_length(texts), 0)  # which tells it from NULL
+        if alone:
+            quoted = pc.or_(quoted, pc.equal(texts, _END_OF_DATA))
+        # Where a spreadsheet splits at ; or a tab, what follows one would begin a cell.
+        special = holds_any(texts, b'",\n\r' + b";\t" * self._escape_formulas)
+        if special:
+            quoted = pc.or_(quoted, pc.match_substring_regex(texts, f"[{''.join(special)}]"))
+        if not quoted.true_count:
+            return texts
+        inner = pc.replace_substring(texts, '"', '""') if '"' in special else texts
+        return pc.if_else(quoted, pc.binary_join_element_wise('"', inner, '"', ""), texts)

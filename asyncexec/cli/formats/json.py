@@ -1,0 +1,73 @@
+"""JSON and JSON Lines: an object for each row, as `row_to_json` writes it."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.formats.lines import holds_any, write_lines
+from asyncexec.values import arrays, decimals
+from asyncexec.values.batch import Batch, Vector
+from asyncexec.values.printing import Style, printed
+from asyncexec.values.printing.style import XSD
+from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, Kind
+
+_ESCAPED = b'\\"' + bytes(range(32))  # the backslash first, since the others add more
+
+
+class JsonWriter:
+    def __init__(self, destination: Destination, *, as_lines: bool) -> None:
+        self._destination = destination
+        self._as_lines = as_lines
+        self._any_rows = False
+
+    def write(self, batch: Batch, style: Style) -> None:
+        if not batch.num_rows:
+            return
+        style = replace(style, dates=XSD)
+        parts: list[Any] = ["" if self._as_lines else ",\n"]
+        for position, name in enumerate(batch.names):
+            key = json.dumps(name, ensure_ascii=False)
+            parts += (f"{',' if position else '{'}{key}:", _values(batch.vector(position), style))
+        lines = pc.binary_join_element_wise(*parts, "}\n" if self._as_lines else "}", "")
+        if not (self._as_lines or self._any_rows):
+            write_lines(self._destination, pc.binary_replace_slice(lines[:1], 0, 1, "["))
+            lines = lines[1:]
+        self._any_rows = True
+        write_lines(self._destination, lines)
+
+    def finish(self) -> None:
+        if not self._as_lines:
+            self._destination.write(b"\n]\n" if self._any_rows else b"[]\n")
+
+
+def _values(vector: Vector, style: Style) -> pa.Array:
+    kind = vector.type.kind
+    if kind is Kind.ARRAY:
+        nested = arrays.nested(vector, lambda items: _values(items, style).to_pylist())
+        return pa.array([_array(items) for items, _ in nested], pa.string())
+    texts = vector.array.cast(pa.string()) if kind is Kind.BOOL else printed(vector, style)
+    if kind in FLOATS or kind in NUMERICS:
+        if (special := decimals.special_mask(texts)).any():
+            texts = pc.if_else(special, _strings(texts), texts)
+    elif kind is Kind.JSON:
+        for line_end in holds_any(texts, b"\n\r"):  # in valid JSON, only ever between tokens
+            texts = pc.replace_substring(texts, line_end, " ")
+    elif kind not in (Kind.BOOL, Kind.JSONB, *INTEGERS):
+        texts = _strings(texts)
+    return texts.fill_null("null") if texts.null_count else texts
+
+
+def _strings(texts: pa.Array) -> pa.Array:
+    for character in holds_any(texts, _ESCAPED):
+        texts = pc.replace_substring(texts, character, json.dumps(character)[1:-1])
+    return pc.binary_join_element_wise('"', texts, '"', "")
+
+
+def _array(item: list[Any] | str | None) -> str:
+    if isinstance(item, list):
+        return f"[{','.join(map(_array, item))}]"
+    return "null" if item is None else item

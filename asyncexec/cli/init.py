@@ -1,0 +1,156 @@
+"""`asyncexec init`: writes a commented configuration for the shards that it is given."""
+
+import json
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from asyncexec.catalog.config_file import is_relative_path
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.exits import Exit, UsageError, say
+from asyncexec.cli.inspection import Inspector, Layout, grouped, holders, table_names
+from asyncexec.cli.sources import DEFAULT_FILE, Sources, find_sources
+from asyncexec.errors import Error, listed
+
+_OWNER_ONLY = 0o600
+_MAX_COMPARED_ROWS = 10_000
+_MAX_SAMPLED_SHARDS = 16
+_PASSWORD = re.compile(r"://[^/@]*:(?!\$\{)[^/@]+@|\bpassword\s*=\s*+(?!['\"]?\$\{)")
+# Each option that is worth knowing of at the start: an example, and what it is for.
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "replicated": (["countries"], "Tables with the same rows in every database, read only once."),
+    "isolated": (True, "Whether the shards are tenants, so that joins stay within each."),
+    "timeout": (30, "Seconds for a query. Without it there is no limit."),
+    "memory_limit": ("1GB", "For one query. Sorts, groups and joins spill to disk past it."),
+    "pool_size": (10, "Connections to each database."),
+    "password": ("${SHARD_PASSWORD}", "For every shard, from this environment variable."),
+    "settings": ({"TimeZone": "UTC"}, "Server settings for every query."),
+}
+_PLACEMENT = """\
+# A placement is your promise that rows with equal keys are on one shard, which keeps their joins
+# there. With a method (modulo, hash, range or list), a condition on the key also skips shards.
+# `asyncexec check` tests the promise.
+# [[placements]]
+# keys = { customers = "id", orders = "customer_id" }
+# method = "modulo"
+"""
+
+
+async def run(arguments: Namespace) -> int:
+    path = arguments.output
+    sources = find_sources(arguments, default_file=False)
+    if path != "-" and _is_taken(path) and not arguments.force:
+        raise UsageError(f"{path} exists already", hint="--force replaces it.")
+    with Destination(path, mode=_OWNER_ONLY) as destination:
+        text = "".join(f"{line}\n" for line in _lines(sources, await _look_alike(sources), path))
+        destination.write(text.encode(errors="replace"))
+    if path != "-":
+        config = "" if path == DEFAULT_FILE else f" --config {path}"
+        say(f"Wrote {path}. Next: `asyncexec check{config}`, or `asyncexec shell{config}`.")
+        if any(_PASSWORD.search(line) for line in text.split("\n") if not line.startswith("#")):
+            say("It holds a password, so only you may read it. Use ${VARIABLE} before sharing it.")
+    return Exit.SUCCESS
+
+
+def _is_taken(path: str) -> bool:
+    return os.path.isfile(path)
+
+
+async def _look_alike(sources: Sources) -> list[str]:
+    """The small tables that have the same rows on some of the shards, and are on all of those."""
+    executor = sources.connect()
+    try:
+        try:
+            await executor.refresh()
+        except Error as error:
+            say(f"warning: discovery failed: {error.message}")
+        inspector = Inspector(executor)
+        sample = list(inspector.shards.values())[:_MAX_SAMPLED_SHARDS]
+        layouts = await inspector.on_each(inspector.layout, sample)
+        for cause, shards in grouped({n: e.message for n, e in inspector.failures.items()}):
+            say(f"warning: {listed(shards)}: {cause}")
+        return [name for name in table_names(layouts) if await _is_alike(name, inspector, layouts)]
+    finally:
+        await executor.close()
+
+
+async def _is_alike(name: str, inspector: Inspector, layouts: Mapping[str, Layout]) -> bool:
+    copies = holders(name, layouts)
+    first = next(iter(copies.values()))
+    if len(copies) < max(len(layouts), 2) or first.kind != "table":
+        return False
+    if (first.estimated_rows or 0) >= _MAX_COMPARED_ROWS:
+        return False
+    digest = partial(
+        inspector.digest, table=name, columns=first.columns, most_rows=_MAX_COMPARED_ROWS
+    )
+    digests = await inspector.on_each(digest, map(inspector.shards.__getitem__, copies))
+    return any(
+        0 < rows < _MAX_COMPARED_ROWS and len(shards) == len(copies)
+        for (rows, _), shards in grouped(digests)
+    )
+
+
+def _lines(sources: Sources, alike: list[str], path: str) -> Iterator[str]:
+    options = dict(sources.options)
+    searches, placements, files = (
+        options.pop(k, None) for k in ("discover", "placements", "files")
+    )
+    yield "# Shards and options for asyncexec. In a DSN, ${NAME} is that environment variable."
+    yield "# Options go here, above the first [table]."
+    for name, (example, purpose) in _OPTIONS.items():
+        yield f"\n# {purpose}"
+        if name in options:
+            yield f"{name} = {_value(options.pop(name))}"
+            continue
+        if name == "replicated" and alike:
+            yield "# These had the same rows everywhere. Until listed, each copy counts."
+            example = [_unquoted(table) for table in alike]
+        yield f"# {name} = {_value(example)}"
+    yield from (f"\n{_key(name)} = {_value(value)}" for name, value in options.items())
+    yield '\n# Each shard is a DSN, or { dsn = "...", schema = "...", replicas = ["..."] }.'
+    yield from _table("[shards]", sources.shards)
+    for search in searches if isinstance(searches, list) else filter(None, [searches]):
+        yield "\n# Each schema or database that matches is a shard of that name."
+        yield from _table("[[discover]]", search)
+    if files:
+        yield "\n# Files as tables. A relative path starts at this file's folder."
+        yield from _table("[files]", {name: _from(path, file) for name, file in files.items()})
+    for placement in placements or ():
+        yield ""
+        yield from _table("[[placements]]", placement)
+    if not placements:
+        yield f"\n{_PLACEMENT.rstrip()}"
+
+
+def _unquoted(name: str) -> str:
+    return re.sub(r'"((?:[^"]|"")*)"', lambda quoted: quoted[1].replace('""', '"'), name)
+
+
+def _from(path: str, source: object) -> object:
+    """A file's path, which is relative to the current folder, as the configuration needs it."""
+    if isinstance(source, str) and is_relative_path(source):
+        return os.path.relpath(source, os.path.dirname(os.path.abspath(path)))
+    return source
+
+
+def _table(header: str, entries: Mapping[str, object]) -> Iterator[str]:
+    yield header
+    yield from (f"{_key(name)} = {_value(value)}" for name, value in entries.items())
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _value(name)
+
+
+def _value(value: object) -> str:
+    if isinstance(value, str | bool):
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'{_key(k)} = {_value(v)}' for k, v in value.items())} }}"
+    return str(value)

@@ -1,0 +1,135 @@
+"""Each shard's progress on standard error, for work that takes long enough to wonder about."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import Lock
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from asyncexec.cli.exits import harmless
+from asyncexec.cli.statement import Run
+from asyncexec.runtime.timeline import CURRENT, Timeline, recording
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+_DELAY_SECONDS = 0.4
+_INTERVAL_SECONDS = 0.1
+_MAX_LINES = 12
+# In the order in which shards are listed when not all fit, with their colours.
+_STATES = {
+    "failed": "red",
+    "connecting": "magenta",
+    "waiting": "yellow",
+    "sending": "cyan",
+    "not started": "dim",
+    "done": "green",
+}
+
+
+@contextmanager
+def showing_progress(run: Run, *, wanted: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function that ends the display early, from any thread. It leaves no trace."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    with ExitStack() as stack:
+        display = _Display(run, CURRENT.get() or stack.enter_context(recording()))
+        stack.callback(display.close)
+        yield display.stop
+
+
+class _Display:
+    def __init__(self, run: Run, timeline: Timeline) -> None:
+        self._run = run
+        self._timeline = timeline
+        self._live: Live | None = None
+        self._stopped = False
+        self._lock = Lock()
+        self._timer = asyncio.get_running_loop().call_later(_DELAY_SECONDS, self._refresh)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._live is not None:
+                self._live.stop()
+                self._live = None
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self.stop()
+
+    def _refresh(self) -> None:
+        # A short export never waits for rich to be imported.
+        from rich.live import Live
+
+        from asyncexec.cli.drawing import new_console
+
+        with self._lock:
+            if self._stopped:
+                return
+            if self._live is None:
+                self._live = Live(
+                    console=new_console(stderr=True),
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+            self._live.update(self._draw(), refresh=True)
+        self._timer = asyncio.get_running_loop().call_later(_INTERVAL_SECONDS, self._refresh)
+
+    def _draw(self) -> RenderableType:
+        from rich.console import Group
+        from rich.table import Table
+        from rich.text import Text
+
+        shards = list(self._shards())
+        counts = Counter(state for _, state, _ in shards)
+        title = f"{perf_counter() - self._timeline.started_at:.1f} s  "
+        if self._run.query is None:
+            title += "planning"
+        else:
+            title += f"{counts['done']} of {len(shards)} shards done"
+            title += f", {self._run.query.stats.rows:,} rows out"
+        if len(shards) > _MAX_LINES:
+            shards.sort(key=lambda shard: list(_STATES).index(shard[1]))
+        table = Table.grid("shard", "state", padding=(0, 2))
+        table.add_column(justify="right")
+        for name, state, rows in shards[:_MAX_LINES]:
+            table.add_row(
+                harmless(name), Text(state, _STATES[state]), f"{rows:,} rows" * (rows > 0)
+            )
+        hidden = [f"and {len(shards) - _MAX_LINES} more"] * (len(shards) > _MAX_LINES)
+        return Group(Text(title, "bold"), table, *hidden)
+
+    def _shards(self) -> Iterator[tuple[str, str, int]]:
+        query, connecting = self._run.query, +self._timeline.connecting
+        if query is None:
+            yield from ((name, "connecting", 0) for name in connecting)
+            return
+        rows: dict[str, int] = {}
+        started = set()
+        for site in query.root.walk():
+            if (name := getattr(site.node, "shard", None)) is not None:
+                rows[name] = rows.get(name, 0) + site.stats.rows
+                if site.stats.loops:
+                    started.add(name)
+        failures = self._run.stream.failures
+        for name in {**rows, **failures}:
+            if name in failures:
+                state = "failed"
+            elif name in connecting:
+                state = "connecting"
+            elif query.running_scans[name]:
+                state = "sending" if rows[name] else "waiting"
+            else:
+                state = "done" if name in started else "not started"
+            yield name, state, rows.get(name, 0)

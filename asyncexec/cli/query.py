@@ -1,0 +1,117 @@
+"""`asyncexec query`: runs a statement, and writes its rows as they come."""
+
+import os
+from argparse import Namespace
+from contextlib import closing
+
+from asyncexec.cli.arguments import TERMINAL_ROWS
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.exits import UsageError, report_left_out, say
+from asyncexec.cli.formats import Writer
+from asyncexec.cli.formats.columnar import ArrowWriter, ParquetWriter, numeric_type
+from asyncexec.cli.formats.csv import CsvWriter
+from asyncexec.cli.formats.json import JsonWriter
+from asyncexec.cli.progress import showing_progress
+from asyncexec.cli.sources import find_sources, restrict
+from asyncexec.cli.statement import Run, Styles, read_statement
+from asyncexec.cli.threads import DaemonThread
+
+_BY_EXTENSION = {
+    ".csv": "csv",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+# CSV under one of these names would be a file that nothing can open.
+_MISLEADING_EXTENSIONS = (".gz", ".zst", ".bz2", ".xz", ".zip", ".xlsx", ".xls", ".tsv", ".html")
+_FORMATS_OF_OPTIONS = {
+    "no_header": ("csv",),
+    "escape_formulas": ("csv",),
+    "numeric": ("parquet", "arrow"),
+    "expanded": ("table",),
+    "max_rows": ("table",),
+}
+
+
+async def run(arguments: Namespace) -> int:
+    sources = find_sources(arguments)
+    statement = await read_statement(arguments)
+    with Destination(arguments.output) as destination:
+        # Whether a write is kept must not depend on how much of its output was read.
+        destination.discards_once_unread = arguments.write
+        writer = _choose_writer(arguments, destination)
+        async with sources.connect(writable=arguments.write) as whole:
+            executor = restrict(whole, arguments.only)
+            styles = Styles(executor)
+            running = Run(executor, statement)
+            with showing_progress(running, wanted=not arguments.no_progress) as stop_progress:
+                destination.before_showing = stop_progress
+                await styles.prepare(statement)
+                has_columns = await deliver(running, writer, styles)
+        if not has_columns:
+            if arguments.output is not None:
+                destination.abandon()
+                say(f"warning: the statement has no columns, so {arguments.output} is not written")
+            print(row_count(running))
+    return report_left_out(running.stream.failures)
+
+
+def row_count(running: Run) -> str:
+    return f"{running.rowcount} row{'s' * (running.rowcount != 1)}"
+
+
+async def deliver(running: Run, writer: Writer, styles: Styles) -> bool:
+    """False if the statement has no columns. The loop reads on while a thread writes."""
+    has_columns = False
+    with closing(DaemonThread()) as thread:
+        async with running.stream:
+            async for batch in running.batches():
+                if batch.columns:
+                    has_columns = True
+                    await thread.run(writer.write, batch, styles.current)
+        if has_columns:
+            await thread.run(writer.finish)
+    return has_columns
+
+
+def table_writer(destination: Destination, max_rows: int | None, *, expanded: bool) -> Writer:
+    from asyncexec.cli.formats.table import TableWriter  # rich takes a while to import
+
+    if max_rows is None:
+        max_rows = TERMINAL_ROWS if destination.is_terminal else 0
+    return TableWriter(destination, max_rows=max_rows, expanded=expanded)
+
+
+def _choose_writer(arguments: Namespace, destination: Destination) -> Writer:
+    chosen = arguments.format or _default_format(arguments, destination)
+    for option, formats in _FORMATS_OF_OPTIONS.items():
+        if getattr(arguments, option) and chosen not in formats:
+            flag = "--" + option.replace("_", "-")
+            raise UsageError(f"{flag} goes with --format {' or '.join(formats)}, not {chosen}")
+    if chosen == "table":
+        return table_writer(destination, arguments.max_rows, expanded=arguments.expanded)
+    if chosen == "csv":
+        return CsvWriter(
+            destination, header=not arguments.no_header, escape_formulas=arguments.escape_formulas
+        )
+    if chosen in ("json", "jsonl"):
+        return JsonWriter(destination, as_lines=chosen == "jsonl")
+    if destination.is_terminal:
+        raise UsageError(f"{chosen} is not for a terminal", hint="Give --output PATH.")
+    columnar = ParquetWriter if chosen == "parquet" else ArrowWriter
+    return columnar(destination, numeric_type(arguments.numeric))
+
+
+def _default_format(arguments: Namespace, destination: Destination) -> str:
+    extension = os.path.splitext(arguments.output or "")[1].lower()
+    if extension in _MISLEADING_EXTENSIONS:
+        raise UsageError(
+            f"there is no format for {extension} files",
+            hint="Give --format, or pipe the output to a program that makes them.",
+        )
+    for_people = destination.is_terminal or arguments.expanded
+    return _BY_EXTENSION.get(extension, "table" if for_people else "csv")

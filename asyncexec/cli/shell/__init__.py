@@ -1,0 +1,93 @@
+"""`asyncexec shell`: statements and backslash commands, typed or from standard input."""
+
+import asyncio
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Coroutine
+from contextlib import aclosing
+from typing import Any
+
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.exits import Exit, report, say
+from asyncexec.cli.shell import commands
+from asyncexec.cli.shell.prompt import new_prompt
+from asyncexec.cli.shell.session import Session
+from asyncexec.cli.shell.splitting import split
+from asyncexec.cli.sources import find_sources
+from asyncexec.cli.statement import read_sql
+from asyncexec.cli.threads import in_a_daemon_thread
+from asyncexec.errors import Error, listed
+
+
+async def run(arguments: Namespace) -> int:
+    async with find_sources(arguments).connect(writable=arguments.write) as executor:
+        with Destination(None) as destination:
+            async with aclosing(
+                Session(executor, arguments, destination, commands.NAMES)
+            ) as session:
+                return await (_converse if sys.stdin.isatty() else _follow_script)(session)
+
+
+async def _follow_script(session: Session) -> int:
+    """Stops at the first error."""
+    entries, rest = split(await in_a_daemon_thread(read_sql, "-"))
+    for entry in filter(None, [*entries, rest]):
+        await _obey(session, entry)
+        if session.ended:
+            break
+    return Exit.PARTIAL if session.any_partial else Exit.SUCCESS
+
+
+async def _converse(session: Session) -> int:
+    shards = session.executor.shards
+    mode = "Writes are allowed" if session.writable else "It is read-only"
+    say(
+        f"asyncexec on {len(shards)} shard{'s' * (len(shards) != 1)}: {listed(shards, 6)}. {mode}.",
+        "End a statement with ;   \\? lists the commands   \\q leaves",
+    )
+    prompt, interruptible = new_prompt(session.names), _Interruptible()
+    session.names.load(session.executor)
+    while not session.ended:
+        try:
+            text = await prompt.prompt_async(session.prompt, handle_sigint=False)
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            break
+        entries, rest = split(text)
+        for entry in filter(None, [*entries, rest]):
+            if session.ended or not await interruptible.run(_obey(session, entry)):
+                break
+    return Exit.SUCCESS
+
+
+async def _obey(session: Session, entry: str) -> None:
+    await (commands.obey(session, entry) if entry.startswith("\\") else session.run(entry))
+
+
+class _Interruptible:
+    """From now on Ctrl-C ends the current entry, never the shell."""
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[None] | None = None
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
+
+    async def run(self, work: Coroutine[Any, Any, None]) -> bool:
+        """Whether it succeeded."""
+        self._task = asyncio.create_task(work)
+        try:
+            await self._task
+        except Error as error:
+            report(error)
+        except asyncio.CancelledError:
+            if (shell := asyncio.current_task()) and shell.cancelling():
+                raise
+            say("", "Cancelled.")
+        else:
+            return True
+        return False
+
+    def _interrupt(self) -> None:
+        if self._task is not None:
+            self._task.cancel()

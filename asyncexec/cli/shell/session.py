@@ -1,0 +1,76 @@
+"""What a shell remembers between its entries, and how it runs a statement."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from time import perf_counter
+
+from asyncexec.cli.destination import Destination
+from asyncexec.cli.drawing import console_on
+from asyncexec.cli.exits import harmless, report_left_out
+from asyncexec.cli.progress import showing_progress
+from asyncexec.cli.query import deliver, row_count, table_writer
+from asyncexec.cli.shell.completion import Names
+from asyncexec.cli.sources import restrict
+from asyncexec.cli.statement import Run, Statement, Styles
+from asyncexec.errors import listed
+from asyncexec.executor import Executor
+from asyncexec.sql.outline import outline
+
+_CHANGE_TABLES = ("CREATE", "ALTER", "DROP")
+
+
+class Session:
+    def __init__(
+        self,
+        executor: Executor,
+        arguments: Namespace,
+        destination: Destination,
+        commands: Iterable[str],
+    ) -> None:
+        self.whole = executor
+        self.executor = restrict(executor, arguments.only)
+        self.console = console_on(destination)
+        self.names = Names(commands)
+        self.writable: bool = arguments.write
+        self.switches = {
+            "timing": False,
+            "x": False,
+            "each": arguments.each,
+            "partial": arguments.partial,
+        }
+        self.ended = self.any_partial = False
+        self._arguments = arguments
+        self._destination = destination
+        self._styles = Styles(executor)
+
+    @property
+    def prompt(self) -> str:
+        name = "asyncexec" if self.executor is self.whole else listed(self.executor.shards, 3)
+        return harmless(f"{name}{' (each)' * self.switches['each']}=> ")
+
+    async def run(self, sql: str) -> None:
+        statement = Statement(sql, each=self.switches["each"], partial=self.switches["partial"])
+        started = perf_counter()
+        await self.show(statement)
+        if self.switches["timing"]:
+            self.console.print(f"Time: {(perf_counter() - started) * 1000:,.1f} ms")
+        if outline(sql).command in _CHANGE_TABLES:
+            await self.refresh()
+
+    async def show(self, statement: Statement) -> None:
+        arguments, running = self._arguments, Run(self.executor, statement)
+        writer = table_writer(self._destination, arguments.max_rows, expanded=self.switches["x"])
+        with showing_progress(running, wanted=not arguments.no_progress) as stop_progress:
+            self._destination.before_showing = stop_progress
+            await self._styles.prepare(statement)
+            has_columns = await deliver(running, writer, self._styles)
+        if not has_columns:
+            self.console.print(row_count(running))
+        self.any_partial |= bool(report_left_out(running.stream.failures))
+
+    async def refresh(self) -> None:
+        await self.whole.refresh()
+        self.names.reload(self.whole)
+
+    async def aclose(self) -> None:
+        await self.names.close()

@@ -1,0 +1,130 @@
+"""Dates, times and timestamps as text, in each DateStyle."""
+
+import datetime
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncexec.values import buffers
+from asyncexec.values.printing import zones
+from asyncexec.values.printing.patching import one_by_one, patched
+from asyncexec.values.printing.style import XSD, Style
+from asyncexec.values.types import INT32_RANGE, INT64_RANGE, MICROSECONDS_PER_DAY
+
+MICROSECONDS_PER_SECOND = 1_000_000
+
+_DAYS_PER_400_YEARS = 146_097
+_EPOCH = datetime.date(1970, 1, 1)
+# Arrow prints these as PostgreSQL does, in any zone.
+_FIRST_DAY = (datetime.date(1, 2, 1) - _EPOCH).days
+_LAST_DAY = (datetime.date(9999, 12, 1) - _EPOCH).days
+_WEEKDAYS = "Mon Tue Wed Thu Fri Sat Sun".split()
+_MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
+
+
+def print_dates(array: pa.Array, style: Style) -> pa.Array:
+    days = buffers.numbers(array, np.int32)
+    unusual = _is_unusual(days, style)
+    texts = _cast(np.where(unusual, 0, days), pa.date32(), array)
+    return patched(texts, unusual, days, partial(_date, style=style))
+
+
+def print_times(array: pa.Array) -> pa.Array:
+    times = buffers.numbers(array, np.int64)
+    texts = _trim_fraction(_cast(times % MICROSECONDS_PER_DAY, pa.time64("us"), array))
+    return patched(texts, times == MICROSECONDS_PER_DAY, times, clock)
+
+
+def print_timestamps(array: pa.Array, style: Style, *, zoned: bool) -> pa.Array:
+    moments = buffers.numbers(array, np.int64)
+    unusual = _is_unusual(moments // MICROSECONDS_PER_DAY, style)
+    local = np.where(unusual, 0, moments)
+    zone = zones.find_zone(style.time_zone) if zoned else None
+    if zone is not None:
+        offsets = zones.offsets(zone, local // MICROSECONDS_PER_SECOND)
+        local += offsets * MICROSECONDS_PER_SECOND
+    seconds = local // MICROSECONDS_PER_SECOND
+    if (seconds * MICROSECONDS_PER_SECOND == local).all():
+        texts = _cast(seconds, pa.timestamp("s"), array)
+    else:
+        texts = _trim_fraction(_cast(local, pa.timestamp("us"), array))
+    if style.dates == XSD:
+        texts = pc.binary_replace_slice(texts, 10, 11, "T")
+    if zone is not None:
+        suffixes = one_by_one(pa.array(offsets), partial(_offset, style=style))
+        texts = pc.binary_join_element_wise(texts, suffixes, "")
+    return patched(texts, unusual, moments, partial(_timestamp, style=style, zone=zone))
+
+
+def clock(microseconds: int, hour_digits: int = 2) -> str:
+    minutes, rest = divmod(microseconds, 60 * MICROSECONDS_PER_SECOND)
+    return f"{minutes // 60:0{hour_digits}}:{minutes % 60:02}:{in_seconds(rest, 2)}"
+
+
+def in_seconds(microseconds: int, digits: int = 1) -> str:
+    whole, fraction = divmod(abs(microseconds), MICROSECONDS_PER_SECOND)
+    sign = "-" * (microseconds < 0)
+    return f"{sign}{whole:0{digits}}" + f".{fraction:06}".rstrip("0").rstrip(".")
+
+
+def _is_unusual(days: np.ndarray, style: Style) -> buffers.Mask:
+    mask: buffers.Mask = (days < _FIRST_DAY) | (days > _LAST_DAY)
+    return mask | (style.dates not in ("ISO", XSD))
+
+
+def _cast(numbers: np.ndarray, as_type: pa.DataType, nulls_of: pa.Array) -> pa.Array:
+    return buffers.from_numbers(numbers, as_type, nulls_of).cast(pa.string())
+
+
+def _trim_fraction(texts: pa.Array) -> pa.Array:
+    return pc.ascii_rtrim(pc.ascii_rtrim(texts, "0"), ".")
+
+
+def _calendar(days: int) -> tuple[datetime.date, str, str]:
+    """A date with the same day, month and weekday; the year; and the era."""
+    cycles, rest = divmod(days, _DAYS_PER_400_YEARS)
+    date = _EPOCH + datetime.timedelta(rest)
+    year = date.year + 400 * cycles
+    return (date, f"{year:04}", "") if year > 0 else (date, f"{1 - year:04}", " BC")
+
+
+def _date(days: int, style: Style, time: str = "") -> str:
+    if days in INT32_RANGE:
+        return "infinity" if days > 0 else "-infinity"
+    date, year, era = _calendar(days)
+    day, month = f"{date.day:02}", f"{date.month:02}"
+    first, second = (day, month) if style.day_first else (month, day)
+    match style.dates:
+        case "SQL":
+            return f"{first}/{second}/{year}{time}{era}"
+        case "German":
+            return f"{day}.{month}.{year}{time}{era}"
+        case "Postgres":
+            return f"{first}-{second}-{year}{era}"
+    return f"{year}-{month}-{day}{time}{era}"
+
+
+def _timestamp(moment: int, style: Style, zone: datetime.tzinfo | None) -> str:
+    if moment in INT64_RANGE:
+        return "infinity" if moment > 0 else "-infinity"
+    suffix = ""
+    if zone is not None:
+        offset, abbreviation = zones.local_time(zone, moment // MICROSECONDS_PER_SECOND)
+        moment += offset * MICROSECONDS_PER_SECOND
+        suffix = _offset(offset, style) if style.dates in ("ISO", XSD) else f" {abbreviation}"
+    days, time = divmod(moment, MICROSECONDS_PER_DAY)
+    if style.dates != "Postgres":
+        return _date(days, style, f"{'T' if style.dates == XSD else ' '}{clock(time)}{suffix}")
+    date, year, era = _calendar(days)
+    day, month = f"{date.day:02}", _MONTHS[date.month - 1]
+    named = f"{day} {month}" if style.day_first else f"{month} {day}"
+    return f"{_WEEKDAYS[date.weekday()]} {named} {clock(time)} {year}{suffix}{era}"
+
+
+def _offset(seconds: int, style: Style) -> str:
+    text = clock(abs(seconds) * MICROSECONDS_PER_SECOND).removesuffix(":00")
+    if style.dates != XSD and seconds % 3600 == 0:
+        text = text.removesuffix(":00")
+    return ("-" if seconds < 0 else "+") + text
