@@ -1,5 +1,3 @@
-import sys
-
 from asyncexec.cli.main import main
 
-sys.exit(main())
+main()

@@ -12,7 +12,7 @@ from typing import Any
 
 from asyncexec.catalog.checks import looks_like_dsn
 from asyncexec.catalog.options import Options
-from asyncexec.errors import ConfigurationError
+from asyncexec.errors import ConfigurationError, suggest
 
 Keys = tuple[str | int, ...]  # the way from the top of the file to a value
 
@@ -58,8 +58,8 @@ class ConfigFile:
             except ConfigurationError as own:
                 if own.message == error.message:
                     line = self._line_of((*keys, *_key_named_in(error.message, value)))
-                    hint = _misplaced_option(keys, value) or error.hint
-                    return self._error(line, error.message, hint)
+                    hint = _hint(error, keys, value)
+                    return self._error(line, _message(error, keys), hint)
         return error
 
     def _parts(self) -> Iterator[tuple[Keys, object, dict[str, Any]]]:
@@ -162,8 +162,20 @@ def _key_named_in(message: str, value: object) -> Keys:
     return tuple((quoted or named)[:1])
 
 
-def _misplaced_option(keys: Keys, value: object) -> str | None:
+def _message(error: ConfigurationError, keys: Keys) -> str:
+    """A file has two more names at its top than `connect` has options."""
+    if len(keys) == 1 and keys[0] not in _TOP_KEYS:
+        return f'unknown option "{keys[0]}"{suggest(keys[0], sorted(_TOP_KEYS))}'
+    return error.message
+
+
+def _hint(error: ConfigurationError, keys: Keys, value: object) -> str | None:
     inner = [*keys[1:], *(value if isinstance(value, Mapping) else ())]
     if _TOP_KEYS.intersection(inner) - {"shards", "password"}:
         return "An option goes at the top of the file, above the first [table]."
-    return None
+    if "DSN" in error.message and re.search(r"://.*:.*[@%].*@", repr(value)):
+        return (
+            "In a URI, a password's @ and % are percent-encoded, as %40 and %25. "
+            'Or give it as it is: { dsn = "...", password = "..." }.'
+        )
+    return error.hint

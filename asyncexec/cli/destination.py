@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import select
 import stat
 import sys
@@ -88,7 +87,7 @@ class Destination:
             os.close(self._descriptor)
             mode = stat.S_IMODE(found) if mode is None else mode
         folder, name = os.path.split(os.path.realpath(path))
-        unfinished = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.unfinished")
+        unfinished = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.unfinished")
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         self._descriptor = os.open(unfinished, flags, _NEW_FILE_MODE if mode is None else mode)
         self._unfinished = unfinished

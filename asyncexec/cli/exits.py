@@ -47,6 +47,10 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def say(*lines: str) -> None:
     """On standard error."""
     for line in lines:

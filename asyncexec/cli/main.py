@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from asyncexec.cli.arguments import make_parser
 from asyncexec.cli.exits import Exit, report, say
@@ -22,10 +23,15 @@ _SIGNALS = {
 }
 
 
-def main() -> int:
+def main() -> NoReturn:
     """The program. It owns the process, so it may change what a library must not."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # The command has cleaned up. After a signal, a thread may still be blocked on its output.
+    os._exit(_outcome())
+
+
+def _outcome() -> int:
     try:
         try:
             arguments = parse(sys.argv[1:])
@@ -35,7 +41,6 @@ def main() -> int:
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would complain
         return Exit.PIPE_CLOSED
     except Exception as error:
         if os.environ.get("ASYNCEXEC_DEBUG"):
@@ -66,17 +71,17 @@ async def execute(command: Command, arguments: Namespace) -> int:
         return report(error)
 
 
-class _WithoutPandas:
-    """Arrow imports pandas if it can, only to ask whether a list is a Series."""
+class _Unwanted:
+    """Arrow would import pandas only to ask whether a list is a Series, and nothing here traces."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("the command line does without pandas", name=name)
+        if name in ("pandas", "opentelemetry"):
+            raise ModuleNotFoundError(f"the command line does without {name}", name=name)
 
 
 def _load_quickly(name: str) -> Command:
     """Starting is most of a short query's time, and these save half of it."""
-    sys.meta_path.insert(0, _WithoutPandas())
+    sys.meta_path.insert(0, _Unwanted())
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # which NumPy would start, and set spinning
     gc.disable()
     try:
@@ -107,8 +112,4 @@ def _run_until_signalled(command: Command, arguments: Namespace) -> int:
         await asyncio.wait([work])
         return code if work.cancelled() else work.result()
 
-    outcome = uvloop.run(supervised())
-    if outcome in _SIGNALS.values():
-        sys.stdout.flush()
-        os._exit(outcome)  # a thread may still be writing, and would crash as Python shut down
-    return outcome
+    return uvloop.run(supervised())

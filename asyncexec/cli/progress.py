@@ -11,7 +11,7 @@ from threading import Lock
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from asyncexec.cli.exits import harmless
+from asyncexec.cli.exits import counted, harmless
 from asyncexec.cli.statement import Run
 from asyncexec.runtime.timeline import CURRENT, Timeline, recording
 
@@ -98,14 +98,14 @@ class _Display:
             title += "planning"
         else:
             title += f"{counts['done']} of {len(shards)} shards done"
-            title += f", {self._run.query.stats.rows:,} rows out"
+            title += f", {counted(self._run.query.stats.rows, 'row')} out"
         if len(shards) > _MAX_LINES:
             shards.sort(key=lambda shard: list(_STATES).index(shard[1]))
         table = Table.grid("shard", "state", padding=(0, 2))
         table.add_column(justify="right")
         for name, state, rows in shards[:_MAX_LINES]:
             table.add_row(
-                harmless(name), Text(state, _STATES[state]), f"{rows:,} rows" * (rows > 0)
+                harmless(name), Text(state, _STATES[state]), counted(rows, "row") if rows else ""
             )
         hidden = [f"and {len(shards) - _MAX_LINES} more"] * (len(shards) > _MAX_LINES)
         return Group(Text(title, "bold"), table, *hidden)

@@ -11,7 +11,7 @@ from asyncexec.cli.check import drift, rows, servers
 from asyncexec.cli.check.findings import Section
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.drawing import Heading, console_on, grid
-from asyncexec.cli.exits import Exit, harmless
+from asyncexec.cli.exits import Exit, counted, harmless
 from asyncexec.cli.inspection import Inspector
 from asyncexec.cli.sources import find_sources
 from asyncexec.errors import ShardError, listed
@@ -57,7 +57,7 @@ async def run(arguments: Namespace) -> int:
             await executor.close()
         problems = sum(f.is_problem for section in sections for f in section.findings)
         if console:
-            verdict = f"{problems or 'No'} problem{'s' * (problems != 1)} found."
+            verdict = f"{counted(problems, 'problem')} found." if problems else "No problems found."
             console.print("", Text(verdict, "bold red" if problems else "bold green"), sep="\n")
         else:
             document = {

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from asyncexec.catalog.placements import Placement
 from asyncexec.catalog.shards import Shard
 from asyncexec.cli.check.findings import Section, names
+from asyncexec.cli.exits import counted
 from asyncexec.cli.inspection import Inspector, Layout, as_in_sql, grouped, holders, table_names
 from asyncexec.cli.statement import Run, Statement
 from asyncexec.errors import Error
@@ -37,7 +38,9 @@ async def compare_replicated(inspector: Inspector, layouts: Mapping[str, Layout]
         groups = grouped(await inspector.on_each(digest, map(inspector.shards.__getitem__, copies)))
         section.take_failures(inspector, table)
         if len(groups) > 1:
-            versions = (f"{_rows(count)} on {names(shards)}" for (count, _), shards in groups)
+            versions = (
+                f"{counted(count, 'row')} on {names(shards)}" for (count, _), shards in groups
+            )
             section.problem(f"{table} differs: {'; other content, '.join(versions)}")
     return section
 
@@ -63,7 +66,7 @@ async def find_misplaced(
                 for where, strays in (await inspector.on_each(find, shards)).items():
                     if strays.count:
                         section.problem(
-                            f"{table} has {_rows(strays.count)} on the wrong shard, {where}; "
+                            f"{table} has {counted(strays.count, 'row')} on the wrong shard, {where}; "
                             f"for example {key} = {', '.join(strays.examples)}"
                         )
                 section.take_failures(inspector, table)
@@ -112,8 +115,8 @@ async def _find_split_keys(
         union = " UNION ALL ".join(f"SELECT {key} FROM {t}" for t, key in by_table.items())
         sql = f'SELECT key::text COLLATE "C" AS key FROM ({union}) AS t(key) GROUP BY t.key'
         scans.append(ForeignScan(shard, sql))
-    counted = Aggregate(Append(scans), group_by=["key"], aggregates={"shards": ("count", "key")})
-    running = Run(executor, Statement(counted))
+    plan = Aggregate(Append(scans), group_by=["key"], aggregates={"shards": ("count", "key")})
+    running = Run(executor, Statement(plan))
     try:
         async with running.stream:
             async for batch in running.batches():
@@ -126,7 +129,3 @@ async def _find_split_keys(
             f"{split.count:,} of the keys in {subject} are on more than one shard; "
             f"for example {', '.join(split.examples)}"
         )
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

@@ -1,12 +1,15 @@
 """CSV, byte for byte as `COPY … (FORMAT csv, HEADER)` writes it."""
 
+import operator
+
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from asyncexec.cli.destination import Destination
-from asyncexec.cli.formats.lines import holds_any, write_lines
-from asyncexec.values.batch import Batch, Vector
-from asyncexec.values.printing import Style, printed
+from asyncexec.cli.formats.lines import holds_any, write_text
+from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
+from asyncexec.values.printing import Style, printed, text_bytes
 from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, TEXT, Kind
 
 _NUMBERS = frozenset({*INTEGERS, *FLOATS, *NUMERICS})
@@ -18,6 +21,9 @@ _END_OF_DATA = "\\."  # to COPY FROM, on a line by itself
 # With their full-width forms, which some spreadsheets also obey.
 _FORMULA = "^([\t\r\n]| *[-=+@\uff0d\uff1d\uff0b\uff20])"
 _NEGATIVE_INFINITY = "^(-I)"
+_AS_THEY_ARE = pyarrow.csv.WriteOptions(
+    include_header=False, quoting_style="none", batch_size=BATCH_ROWS
+)
 
 
 class CsvWriter:
@@ -31,22 +37,33 @@ class CsvWriter:
             self._header_due = False
             names = [Vector(TEXT, pa.array([name])) for name in batch.names]
             self.write(Batch.of(batch.names, names, 1), style)
-        count = len(batch.columns)
-        cells = [self._cells(batch.vector(i), style, alone=count == 1) for i in range(count)]
-        cells[-1] = pc.binary_join_element_wise(cells[-1], "\n", "", null_handling="replace")
-        lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
-        write_lines(self._destination, lines)
+        columns = [self._texts(batch.vector(i), style) for i in range(len(batch.columns))]
+        cells = [
+            texts if column.type.kind in _NEVER_QUOTED else self._quoted(texts, len(columns) == 1)
+            for column, texts in zip(batch.columns, columns, strict=True)
+        ]
+        if all(map(operator.is_, cells, columns)):
+            # Arrow's writer is five times as fast as a join, but would quote every string or none.
+            lines = pa.BufferOutputStream()
+            pyarrow.csv.write_csv(pa.record_batch(cells, batch.names), lines, _AS_THEY_ARE)
+            write_text(self._destination, lines.getvalue())
+        else:
+            cells[-1] = pc.binary_join_element_wise(cells[-1], "\n", "", null_handling="replace")
+            lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
+            write_text(self._destination, text_bytes(lines))
 
     def finish(self) -> None:
         """CSV has no ending."""
 
-    def _cells(self, vector: Vector, style: Style, *, alone: bool) -> pa.Array:
-        kind, texts = vector.type.kind, printed(vector, style)
-        if self._escape_formulas:
-            formula = _NEGATIVE_INFINITY if kind in _NUMBERS else _FORMULA
-            texts = pc.replace_substring_regex(texts, formula, "'\\1", max_replacements=1)
-        if kind in _NEVER_QUOTED:
+    def _texts(self, vector: Vector, style: Style) -> pa.Array:
+        texts = printed(vector, style)
+        if not self._escape_formulas:
             return texts
+        formula = _NEGATIVE_INFINITY if vector.type.kind in _NUMBERS else _FORMULA
+        return pc.replace_substring_regex(texts, formula, "'\\1", max_replacements=1)
+
+    def _quoted(self, texts: pa.Array, alone: bool) -> pa.Array:
+        """`texts` itself if none of them needs quotes."""
         quoted = pc.equal(pc.binary_length(texts), 0)  # which tells it from NULL
         if alone:
             quoted = pc.or_(quoted, pc.equal(texts, _END_OF_DATA))

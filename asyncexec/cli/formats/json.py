@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncexec.cli.destination import Destination
-from asyncexec.cli.formats.lines import holds_any, write_lines
+from asyncexec.cli.formats.lines import holds_any, write_text
 from asyncexec.values import arrays, decimals
 from asyncexec.values.batch import Batch, Vector
-from asyncexec.values.printing import Style, printed
+from asyncexec.values.printing import Style, printed, text_bytes
 from asyncexec.values.printing.style import XSD
 from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, Kind
 
@@ -34,10 +34,11 @@ class JsonWriter:
             parts += (f"{',' if position else '{'}{key}:", _values(batch.vector(position), style))
         lines = pc.binary_join_element_wise(*parts, "}\n" if self._as_lines else "}", "")
         if not (self._as_lines or self._any_rows):
-            write_lines(self._destination, pc.binary_replace_slice(lines[:1], 0, 1, "["))
+            first = pc.binary_replace_slice(lines[:1], 0, 1, "[")
+            write_text(self._destination, text_bytes(first))
             lines = lines[1:]
         self._any_rows = True
-        write_lines(self._destination, lines)
+        write_text(self._destination, text_bytes(lines))
 
     def finish(self) -> None:
         if not self._as_lines:

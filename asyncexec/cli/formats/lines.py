@@ -16,8 +16,8 @@ def holds_any(texts: pa.Array, characters: bytes) -> list[str]:
     return [chr(character) for character in characters if character in whole]
 
 
-def write_lines(destination: Destination, lines: pa.Array) -> None:
-    data = text_bytes(lines)
+def write_text(destination: Destination, data: pa.Buffer) -> None:
+    """A terminal gets escapes in place of what it would obey."""
     if destination.is_terminal:
         text = data.to_pybytes().decode(errors="replace")
         data = _CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", text).encode()

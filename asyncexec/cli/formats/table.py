@@ -4,6 +4,7 @@ from rich.cells import cell_len
 
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.drawing import Cell, Heading, console_on, grid, records
+from asyncexec.cli.exits import counted
 from asyncexec.values.batch import Batch
 from asyncexec.values.printing import Style, printed
 from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS
@@ -43,7 +44,7 @@ class TableWriter:
     def finish(self) -> None:
         if self._page or not (self._drawn or self._expanded):
             self._draw_page()
-        footer = f"{self._count:,} row{'s' * (self._count != 1)}"
+        footer = counted(self._count, "row")
         if self._drawn < self._count:
             footer += f", of which {self._drawn:,} are shown; --max-rows 0 shows all"
         self._console.print(f"({footer})", style="dim")

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from asyncexec.cli.destination import Destination
-from asyncexec.cli.exits import Exit, report, say
+from asyncexec.cli.exits import Exit, counted, report, say
 from asyncexec.cli.shell import commands
 from asyncexec.cli.shell.prompt import new_prompt
 from asyncexec.cli.shell.session import Session
@@ -43,7 +43,7 @@ async def _converse(session: Session) -> int:
     shards = session.executor.shards
     mode = "Writes are allowed" if session.writable else "It is read-only"
     say(
-        f"asyncexec on {len(shards)} shard{'s' * (len(shards) != 1)}: {listed(shards, 6)}. {mode}.",
+        f"asyncexec on {counted(len(shards), 'shard')}: {listed(shards, 6)}. {mode}.",
         "End a statement with ;   \\? lists the commands   \\q leaves",
     )
     prompt, interruptible = new_prompt(session.names), _Interruptible()
