@@ -1,4 +1,4 @@
-"""Exporting to CSV with the command line, from the start of its process to the end."""
+"""Exporting 4M rows to CSV with the command line."""
 
 import asyncio
 import os
@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from asyncexec.cli import main
 from asyncexec.testing.binaries import find_binaries
 from bench.harness import race
 
-QUERIES = {
-    "4M x 2 integers": "SELECT * FROM narrow",
-    "4M x 10 mixed": " UNION ALL ".join(["SELECT * FROM mixed"] * 4),
-}
+MIXED = " UNION ALL ".join(["SELECT * FROM mixed"] * 4)
+NARROW = "SELECT * FROM narrow"
 
 
 async def call(*command, environment=None):
@@ -29,17 +28,24 @@ def emptied(folder):
     return folder
 
 
-async def ours(dsns, sql, scratch):
+def words_for(dsns, sql, path):
+    shards = (f"--shard={dsn}" for dsn in dsns)
+    return ["query", sql, *shards, "--no-header", "--no-progress", f"--output={path}"]
+
+
+async def whole_process(dsns, sql, scratch):
     # An installed package has its bytecode, so the first round may write it.
-    environment = os.environ | {
-        "ASYNCEXEC_SHARDS": " ".join(dsns),
-        "ASYNCEXEC_CONFIG": "",
-        "PYTHONDONTWRITEBYTECODE": "",
-        "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
-    }
-    path = emptied(scratch / "ours") / "all.csv"
-    command = [sys.executable, "-m", "asyncexec", "query", sql, "--no-header", "--no-progress"]
-    await call(*command, "--output", path, environment=environment)
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    path = emptied(scratch / "process") / "all.csv"
+    command = (sys.executable, "-m", "asyncexec", *words_for(dsns, sql, path))
+    await call(*command, environment=os.environ | bytecode)
+    return [path]
+
+
+async def after_the_imports(dsns, sql, scratch):
+    """It still connects, reads the catalogs and plans."""
+    path = emptied(scratch / "imported") / "all.csv"
+    await main.load("query")(main.parse(words_for(dsns, sql, path)))
     return [path]
 
 
@@ -64,10 +70,16 @@ async def run(fixtures, report):
     dsns = await fixtures.large_shards()
     report.section("Exporting 4 shards to CSV, against psql's \\copy on each in turn")
     with TemporaryDirectory() as scratch:
-        for title, sql in QUERIES.items():
-            contenders = {
-                "ours": partial(ours, dsns, sql, Path(scratch)),
-                "psql": partial(psql_in_turn, dsns, sql, Path(scratch)),
-            }
-            seconds = await race(contenders, rounds=3, agree=lines_in_any_order)
-            report.times(title, seconds["ours"], seconds["psql"], 1)
+
+        async def timed(sql, *ways, rounds):
+            contenders = {way.__name__: partial(way, dsns, sql, Path(scratch)) for way in ways}
+            return (await race(contenders, rounds, agree=lines_in_any_order)).values()
+
+        ours, psql = await timed(MIXED, whole_process, psql_in_turn, rounds=3)
+        report.times("4M x 10 mixed", ours, psql, 1)
+        ours, imported, psql = await timed(
+            NARROW, whole_process, after_the_imports, psql_in_turn, rounds=5
+        )
+        # Importing Arrow and the rest takes Python almost half of psql's whole time for these.
+        report.times("4M x 2 integers", ours, psql)
+        report.times("4M x 2 integers, after Python's imports", imported, psql, 1)

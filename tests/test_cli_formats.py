@@ -1,5 +1,7 @@
 """What `query` writes, against what PostgreSQL writes."""
 
+# ruff: noqa: F811
+
 import csv
 import io
 import json
@@ -18,7 +20,7 @@ FROM (SELECT unnest('{4713-11-25 00:00Z BC, 0001-12-31 23:59:59Z BC, 0001-01-01 
         1850-06-01 12:00Z, 1937-07-01Z, 1969-12-31 23:59:59.5Z, 2038-07-01Z, 2900-07-01 00:00:10Z,
         9999-12-31 23:59:59.999999Z, 10000-07-01Z, 294000-07-01 01:02:03.04Z}'::timestamptz[])
       UNION ALL SELECT generate_series('2024-03-09Z'::timestamptz, '2024-11-04Z', '5 h 29 min')
-      UNION ALL SELECT generate_series('2024-03-31 00:59:59Z'::timestamptz, '2024-03-31 01:00Z', '0.5 s')
+      UNION ALL SELECT timestamptz '2024-03-31 01:00Z' + generate_series(-2, 1) * interval '0.5 s'
 ) AS moments(t) ORDER BY 1
 """
 INTERVALS = """

@@ -1,5 +1,7 @@
 """`query` and `explain`: their options, errors and exit codes, and how their process ends."""
 
+# ruff: noqa: F811, ASYNC230, ASYNC240
+
 import asyncio
 import json
 import os

@@ -1,5 +1,7 @@
 """Every way of giving shards, the TOML file as people save it, `init` and `check`."""
 
+# ruff: noqa: F811, ASYNC230, ASYNC240
+
 import json
 import os
 import re
@@ -7,6 +9,8 @@ import stat
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import asyncexec
@@ -188,13 +192,13 @@ async def test_check_finds_each_kind_of_trouble(cli, cluster, new_database):
     common = """CREATE TABLE rates (code text, rate numeric); CREATE TABLE tags (name text);
                 CREATE TABLE orders (id int, region text); INSERT INTO tags VALUES ('shared');"""
     first = await new_database(
-        f"""{common} INSERT INTO rates VALUES ('EUR', 1.1); CREATE TABLE extra ();
+        f"""{common} INSERT INTO rates VALUES ('EUR', 1.1); CREATE TABLE extra AS SELECT 1.5 price;
         INSERT INTO orders VALUES (0, 'eu'), (3, 'eu'), (3, 'us'); CREATE INDEX ON orders (id);
         CREATE TABLE events AS SELECT 'us' AS region"""
     )
     second = await new_database(
         f"""{common} INSERT INTO rates VALUES ('EUR', 1.2); INSERT INTO orders VALUES (1, 'us');
-        ALTER TABLE orders ALTER id TYPE bigint, ADD note text;
+        ALTER TABLE orders ALTER id TYPE bigint, ADD note text; CREATE TABLE local ();
         CREATE TABLE events AS SELECT 'us' AS region"""
     )
     await cluster.execute(f"ALTER DATABASE {second.rpartition('/')[2]} SET TimeZone = 'Japan'")
@@ -205,6 +209,7 @@ async def test_check_finds_each_kind_of_trouble(cli, cluster, new_database):
             {{ keys.orders = "id", method = "modulo", shards = ["a", "b"] }},
             {{ keys.events = "region", method = "list", values = {{ a = ["eu"], b = ["us"] }} }},
             {{ keys.tags = "name" }},
+            {{ keys.extra = "price", method = "hash" }},
         ]
         shards = {{ a = {{ dsn = "{dead}", replicas = ["{first}"] }}, b = "{second}" }}"""
     )
@@ -216,17 +221,19 @@ async def test_check_finds_each_kind_of_trouble(cli, cluster, new_database):
         "- orders.id is integer on a; bigint on b",
         "- orders.note is missing on a; text on b",
         "note: orders lacks the index btree (id) on b",
-        "note: extra is only on a",
+        "- extra is missing on b",
+        "note: 1 row of extra could not be checked",
+        "note: local is only on b",
         '- no shard has the declared table "ratess"; did you mean "rates"?',
         "- rates differs: 1 row on a; other content, 1 row on b",
         "- orders has 2 rows on the wrong shard, a; for example id = 3",
         "- events has 1 row on the wrong shard, a; for example region = us",
         "- 1 of the keys in tags.name are on more than one shard; for example shared",
-        "8 problems found",
+        "9 problems found",
     ):
         assert finding in done.out
     quick = json.loads((await cli("check", "-c", "c.toml", "--quick", "--format=json")).out)
-    assert not quick["ok"] and sum(finding["problem"] for finding in quick["findings"]) == 4
+    assert not quick["ok"] and sum(finding["problem"] for finding in quick["findings"]) == 5
 
 
 async def test_check_lists_prepared_transactions(cli):
@@ -236,3 +243,22 @@ async def test_check_lists_prepared_transactions(cli):
         done = await cli("check", "--shard", cluster.dsn())
     ours, theirs = (line for line in done.out.splitlines() if "has held its locks on s0" in line)
     assert done.code == 1 and "asyncexec recover" in ours and "another program" in theirs
+
+
+async def test_files_and_their_index(cli, dsns, monkeypatch):
+    monkeypatch.delenv("ASYNCEXEC_SHARDS")
+    Path("data").mkdir()
+    pq.write_table(pa.table({"id": [3, 1, 2]}), "data/t.parquet")
+    assert (await cli("init", "--file", "t=data/t.parquet", "-o", "data/c.toml")).code == 0
+    assert 't = "t.parquet"' in Path("data/c.toml").read_text()
+    indexed = await cli("index", "t", "id", "-c", "data/c.toml")
+    assert indexed.code == 0 and "Indexed 3 rows" in indexed.out
+    given = ("-c", "data/c.toml", "--shard", dsns[0])
+    Path("u.csv").write_text("id,name\n2,two\n")
+    sql = "SELECT name FROM t JOIN u USING (id)"
+    assert (await cli("query", sql, *given, "--file=u=u.csv")).out == "name\ntwo\n"
+    Path("script").write_text("\\dt\n\\d t\n")
+    with Path("script").open() as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        words = (await cli("shell", *given)).out.split()
+    assert "file" in words and words[-2:] == ["id", "bigint"]

@@ -1,5 +1,7 @@
 """The shell and the progress display, on a real pseudo-terminal."""
 
+# ruff: noqa: F811, ASYNC230, ASYNC240
+
 import stat
 from pathlib import Path
 from subprocess import PIPE

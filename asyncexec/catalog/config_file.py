@@ -82,8 +82,9 @@ class ConfigFile:
 
     def _parse(self, line_count: int) -> dict[str, Any]:
         content = _folded(tomllib.loads("\n".join(self._lines[:line_count])))
-        if isinstance(shards := content.get("shards"), dict):
-            content["shards"] = {name: _folded(shard) for name, shard in shards.items()}
+        for key in ("shards", "files"):
+            if isinstance(named := content.get(key), dict):
+                content[key] = {name: _folded(entry) for name, entry in named.items()}
         for key in content.keys() & {"shards", "discover", "placements"}:
             if isinstance(content[key], list):
                 content[key] = list(map(_folded, content[key]))
@@ -146,8 +147,6 @@ def is_relative_path(text: str) -> bool:
 def _anchored(source: object, folder: str) -> object:
     if isinstance(source, dict) and "path" in source:
         return {**source, "path": _anchored(source["path"], folder)}
-    if isinstance(source, list):
-        return [_anchored(item, folder) for item in source]
     if isinstance(source, str) and is_relative_path(source):
         return os.path.join(folder, source)
     return source

@@ -41,7 +41,6 @@ class _Version(argparse.Action):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """A command's work is `run(arguments)` in the module of its name."""
     parser = _Parser(
         prog="asyncexec",
         description="Query many PostgreSQL databases as one.",
@@ -90,6 +89,10 @@ def make_parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="PATH", default="asyncexec.toml", help="or - to print it"
     )
     init.add_argument("--force", action="store_true", help="replace a file that exists")
+
+    index = command("index", "write an index of a Parquet table's column", "TABLE COLUMN")
+    index.add_argument("table", metavar="TABLE", help="a name given to --file, or under [files]")
+    index.add_argument("column", metavar="COLUMN")
 
     for needs_shards in commands.choices.values():
         _add_shards(needs_shards)

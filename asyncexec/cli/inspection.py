@@ -14,6 +14,7 @@ from asyncexec.postgres.errand import errand, question
 from asyncexec.postgres.pool import Pool
 from asyncexec.runtime.tasks import together
 from asyncexec.sql.quote import identifier
+from asyncexec.values.types import PgType
 
 T = TypeVar("T")
 
@@ -106,7 +107,7 @@ class Inspector:
         self.failures: dict[str, Error] = {}
         self._all = executor._shared.shards
         self.options = self._all.options
-        self.file_names = list(getattr(self.options, "files", ()))
+        self.file_names = list(self.options.files)
         known = self._all.by_name
         self.shards = {name: known[name] for name in executor.shards if name in known}
 
@@ -116,6 +117,11 @@ class Inspector:
         async with errand(shard.pool, shard.name, settings, self._all.tasks) as asking:
             await asking.ask(step, sql=sql)
         return step.rows
+
+    async def type_of(self, shard: Shard, table: str, column: str) -> PgType:
+        """With its collation, which a scan's own columns lack."""
+        async with errand(shard.pool, shard.name, shard.settings, self._all.tasks) as asking:
+            return (await asking.describe(f"SELECT {column} FROM {table}", 1)).columns[0].type
 
     async def on_each(
         self, work: Callable[[Shard], Awaitable[T]], shards: Iterable[Shard] | None = None

@@ -16,6 +16,7 @@ from asyncexec.errors import Error
 
 Command = Callable[[Namespace], Awaitable[int]]
 
+_MAINTENANCE = ("index",)
 _SIGNALS = {
     signal.SIGHUP: Exit.HUNG_UP,
     signal.SIGINT: Exit.INTERRUPTED,
@@ -60,7 +61,9 @@ def parse(words: Sequence[str]) -> Namespace:
 
 
 def load(name: str) -> Command:
-    command: Command = import_module(f"asyncexec.cli.{name}").run
+    """`run` in the module of that name, or the function of that name in `maintenance`."""
+    module, function = ("maintenance", name) if name in _MAINTENANCE else (name, "run")
+    command: Command = getattr(import_module(f"asyncexec.cli.{module}"), function)
     return command
 
 

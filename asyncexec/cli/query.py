@@ -51,8 +51,8 @@ async def run(arguments: Namespace) -> int:
             with showing_progress(running, wanted=not arguments.no_progress) as stop_progress:
                 destination.before_showing = stop_progress
                 await styles.prepare(statement)
-                has_columns = await deliver(running, writer, styles)
-        if not has_columns:
+                await deliver(running, writer, styles)
+        if not running.has_columns:
             if arguments.output is not None:
                 destination.abandon()
                 say(f"warning: the statement has no columns, so {arguments.output} is not written")
@@ -64,18 +64,15 @@ def row_count(running: Run) -> str:
     return f"{running.rowcount} row{'s' * (running.rowcount != 1)}"
 
 
-async def deliver(running: Run, writer: Writer, styles: Styles) -> bool:
-    """False if the statement has no columns. The loop reads on while a thread writes."""
-    has_columns = False
+async def deliver(running: Run, writer: Writer, styles: Styles) -> None:
+    """Writes nothing if the statement has no columns. The loop reads on while a thread writes."""
     with closing(DaemonThread()) as thread:
         async with running.stream:
             async for batch in running.batches():
-                if batch.columns:
-                    has_columns = True
+                if running.has_columns:
                     await thread.run(writer.write, batch, styles.current)
-        if has_columns:
+        if running.has_columns:
             await thread.run(writer.finish)
-    return has_columns
 
 
 def table_writer(destination: Destination, max_rows: int | None, *, expanded: bool) -> Writer:

@@ -71,7 +71,7 @@ class Run:
         )
         self._insides = cast(Any, self.stream)
         self._insides._export = lambda batch: batch
-        self._insides._call.on_each_shard = statement.each
+        self._insides._call.on_each_shard = self._each = statement.each
 
     @property
     def query(self) -> Query | None:
@@ -80,11 +80,16 @@ class Run:
         return query
 
     @property
+    def has_columns(self) -> bool:
+        """Of its own, apart from the `_shard` that running on each shard adds."""
+        return self.query is not None and len(self.query.columns or ()) > self._each
+
+    @property
     def rowcount(self) -> int:
         """The rows returned; or for a write that returns no columns, the rows changed."""
         query = self.query
         assert query is not None
-        changed = None if query.columns else query.affected_rows
+        changed = None if self.has_columns else query.affected_rows
         return query.stats.rows if changed is None else changed
 
     async def plan(self) -> Node:

@@ -22,6 +22,7 @@ from asyncexec.values.batch import Indices, Vector
 from asyncexec.values.printing import Style, printed
 
 _MAX_EXAMPLES = 3
+_NOWHERE = ""  # no shard has this name, so it gets only the keys that could be on any
 
 
 async def compare_replicated(inspector: Inspector, layouts: Mapping[str, Layout]) -> Section:
@@ -62,13 +63,8 @@ async def find_misplaced(
             for shard in shards:
                 keys.setdefault(shard.name, {})[table] = identifier(key)
             if placement.method is not None:
-                find = partial(_strays_on, executor, placement, table, identifier(key))
-                for where, strays in (await inspector.on_each(find, shards)).items():
-                    if strays.count:
-                        section.problem(
-                            f"{table} has {counted(strays.count, 'row')} on the wrong shard, {where}; "
-                            f"for example {key} = {', '.join(strays.examples)}"
-                        )
+                find = partial(_strays_on, executor, inspector, placement, table, identifier(key))
+                _report_strays(table, key, await inspector.on_each(find, shards), section)
                 section.take_failures(inspector, table)
         if placement.method is None and len(keys) > 1:
             await _find_split_keys(executor, placement, keys, section)
@@ -78,6 +74,7 @@ async def find_misplaced(
 @dataclass
 class _Tally:
     count: int = 0
+    undecided: int = 0
     examples: list[str] = field(default_factory=list)
 
     def add(self, count: int, keys: Vector, positions: Indices) -> None:
@@ -87,19 +84,42 @@ class _Tally:
 
 
 async def _strays_on(
-    executor: Executor, placement: Placement, table: str, key: str, shard: Shard
+    executor: Executor,
+    inspector: Inspector,
+    placement: Placement,
+    table: str,
+    key: str,
+    shard: Shard,
 ) -> _Tally:
     shards, strays = executor._shared.shards, _Tally()
+    key_type = await inspector.type_of(shard, table, key)
+    locator = placement.locator(key_type, shards.configured, shards.by_name)
     sql = f"SELECT {key}, count(*) FROM {table} WHERE {key} IS NOT NULL GROUP BY 1"
     running = Run(executor, Statement(ForeignScan(shard.name, sql)))
     async with running.stream:
         async for batch in running.batches():
-            keys, counts = batch.vector(0), buffers.numbers(batch.arrays[1], np.int64)
-            locator = placement.locator(keys.type, shards.configured, shards.by_name)
-            at_home = locator.split(keys, [shard.name])[shard.name]
-            away = np.delete(np.arange(batch.num_rows), at_home)
+            keys = Vector(key_type, batch.arrays[0])
+            counts = buffers.numbers(batch.arrays[1], np.int64)
+            places = locator.split(keys, [shard.name, _NOWHERE])
+            away = np.delete(np.arange(batch.num_rows), places[shard.name])
             strays.add(int(counts[away].sum()), keys, away)
+            strays.undecided += int(counts[places[_NOWHERE]].sum())
     return strays
+
+
+def _report_strays(table: str, key: str, found: Mapping[str, _Tally], section: Section) -> None:
+    for shard, strays in found.items():
+        if strays.count:
+            section.problem(
+                f"{table} has {counted(strays.count, 'row')} on the wrong shard, {shard}; "
+                f"for example {key} = {', '.join(strays.examples)}"
+            )
+    if undecided := sum(strays.undecided for strays in found.values()):
+        section.when_well = "no row is known to be on the wrong shard"
+        section.note(
+            f"{counted(undecided, 'row')} of {table} could not be checked: "
+            f"the method does not apply to the type or the collation of {key}"
+        )
 
 
 async def _find_split_keys(

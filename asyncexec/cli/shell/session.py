@@ -63,8 +63,8 @@ class Session:
         with showing_progress(running, wanted=not arguments.no_progress) as stop_progress:
             self._destination.before_showing = stop_progress
             await self._styles.prepare(statement)
-            has_columns = await deliver(running, writer, self._styles)
-        if not has_columns:
+            await deliver(running, writer, self._styles)
+        if not running.has_columns:
             self.console.print(row_count(running))
         self.any_partial |= bool(report_left_out(running.stream.failures))
 
