@@ -178,6 +178,13 @@ async def test_a_reader_that_stalls_holds_the_server_back_but_not_ctrl_c(cli, se
             assert await process.wait() == 130
 
 
+async def test_it_needs_no_standard_streams(cli):
+    closing = ("sh", "-c", '"$@" <&- >&- 2>&-', "sh")
+    async with child(*closing, *COMMAND, "query", COUNT, "-o", "out.csv") as process:
+        assert await process.wait() == 0
+    assert Path("out.csv").read_text() == "count\n6000\n"
+
+
 async def test_explain_without_running(cli):
     plan = await cli("explain", f"{COUNT} WHERE id > $1 AND pg_sleep(60) IS NULL", "-p", "5")
     assert plan.code == 0 and plan.out.count("ForeignScan on") == 3 and "rows=0" not in plan.out

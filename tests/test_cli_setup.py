@@ -71,6 +71,9 @@ async def test_patterns(cli, cluster, new_database):
     assert undecided.code == 1 and "--isolated" in undecided.err
     assert (await cli(*join, *tenants, "--isolated")).out == "3\n"
     assert (await cli(*join, *tenants, "--no-isolated")).out == "9\n"
+    assert "\nt_a +2 " in (await cli("explain", "--analyze", "TABLE users", *tenants)).out
+    unmatched = await cli(*WHO, "--databases", "none_*", "--dsn", cluster.dsn())
+    assert unmatched.code == 2 and "no schema or database matches" in unmatched.err
     assert (await cli("check", *tenants, "--replicated", "plans")).code == 0
 
 

@@ -23,6 +23,7 @@ _SYNTAX_HINTS = (
     ("[\u00a0\u200b\ufeff]", "The line has an invisible character, such as a no-break space."),
     (r"=\s*(?!true|false)(?i:true|false)\b", "Write true and false in lower case."),
     (r'"[^"]*\\', "A backslash escapes between double quotes; write the text between single ones."),
+    ("^```", "Remove the lines of ``` that were copied with it."),
     (r"^\s*(;|//|--)", "A comment starts with #."),
     (r"^\s*[\w-]+\s*:", "Write name = value."),
     (r"=\s*(?!true|false|inf)([A-Za-z$/~.]|\d+\s*[A-Za-z])", "Write text between quotes."),

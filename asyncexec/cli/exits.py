@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from asyncexec.errors import ConfigurationError, Error, QueryTimeout, ShardUnavailable, listed
 
 _SQL_WIDTH = 100
+_OUR_OWN_QUESTION = "(a question"
 _MAX_LINE_CHARS = 1000
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The library's advice, in the words of the command line.
@@ -18,6 +19,7 @@ _ADVICE = {
     ),
     "Connect with writable=True": "Give --write",
     "connect with writable=True": "give --write",
+    "Connect with isolated=True": "Give --isolated",
     "isolated=True": "--isolated",
     "isolated=False": "--no-isolated",
     "atomic=False": "--no-atomic",
@@ -51,6 +53,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def shard_title(name: str, companions: Mapping[str, int]) -> str:
+    return harmless(name) + (f" +{companions[name]}" if name in companions else "")
+
+
 def say(*lines: str) -> None:
     """On standard error."""
     for line in lines:
@@ -62,7 +68,8 @@ def report(error: Error) -> Exit:
     source = "" if error.shard is None else f'shard "{error.shard}": '
     code = f" (SQLSTATE {error.sqlstate})" if error.sqlstate else ""
     say(f"error: {source}{_reworded(error.message)}{code}")
-    if error.sql and not isinstance(error, ShardUnavailable | QueryTimeout):
+    is_about_the_sql = not isinstance(error, ShardUnavailable | QueryTimeout)
+    if error.sql and is_about_the_sql and not error.sql.startswith(_OUR_OWN_QUESTION):
         say(*_excerpt(error.sql, error.position))
     if error.detail:
         say(*f"detail: {error.detail}".splitlines())

@@ -50,7 +50,7 @@ async def run(arguments: Namespace) -> int:
         if chosen == "text":
             console = console_on(destination, _WIDTH_IN_A_FILE)
             console.print(plan_text(console, render(query.root, query.stats)), soft_wrap=True)
-            console.print("", Chart(lanes, lanes.seconds))
+            console.print("", Chart(lanes, lanes.seconds, companions=running.companions()))
         elif chosen == "json":
             failures = {name: error.message for name, error in running.stream.failures.items()}
             _write_json(_measurements(query, lanes) | {"failures": failures}, destination)

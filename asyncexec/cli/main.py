@@ -26,6 +26,9 @@ _SIGNALS = {
 
 def main() -> NoReturn:
     """The program. It owns the process, so it may change what a library must not."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and a socket must not take its number
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # The command has cleaned up. After a signal, a thread may still be blocked on its output.

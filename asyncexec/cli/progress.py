@@ -11,7 +11,7 @@ from threading import Lock
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from asyncexec.cli.exits import counted, harmless
+from asyncexec.cli.exits import counted, shard_title
 from asyncexec.cli.statement import Run
 from asyncexec.runtime.timeline import CURRENT, Timeline, recording
 
@@ -92,12 +92,14 @@ class _Display:
         from rich.text import Text
 
         shards = list(self._shards())
-        counts = Counter(state for _, state, _ in shards)
+        companions, counts = self._run.companions(), Counter[str]()
+        for name, state, _ in shards:
+            counts[state] += 1 + companions.get(name, 0)
         title = f"{perf_counter() - self._timeline.started_at:.1f} s  "
         if self._run.query is None:
             title += "planning"
         else:
-            title += f"{counts['done']} of {len(shards)} shards done"
+            title += f"{counts['done']} of {counts.total()} shards done"
             title += f", {counted(self._run.query.stats.rows, 'row')} out"
         if len(shards) > _MAX_LINES:
             shards.sort(key=lambda shard: list(_STATES).index(shard[1]))
@@ -105,7 +107,9 @@ class _Display:
         table.add_column(justify="right")
         for name, state, rows in shards[:_MAX_LINES]:
             table.add_row(
-                harmless(name), Text(state, _STATES[state]), counted(rows, "row") if rows else ""
+                shard_title(name, companions),
+                Text(state, _STATES[state]),
+                counted(rows, "row") if rows else "",
             )
         hidden = [f"and {len(shards) - _MAX_LINES} more"] * (len(shards) > _MAX_LINES)
         return Group(Text(title, "bold"), table, *hidden)

@@ -71,11 +71,13 @@ def find_sources(arguments: Namespace, *, default_file: bool = True) -> Sources:
 
 def restrict(executor: Executor, only: Sequence[str]) -> Executor:
     """Each of `only` is a shard's name, or several with commas between them."""
-    known = dict.fromkeys(executor.shards)
+    known, shards = dict.fromkeys(executor.shards), executor._shared.shards
+    if shards.searches and not (known or shards.blind_searches):
+        raise UsageError("no schema or database matches the patterns")
     names = [n.strip() for text in only for n in ([text] if text in known else text.split(","))]
     try:
         # While a search is failing, the query will tell whether a name exists.
-        for name in () if executor._shared.shards.blind_searches else names:
+        for name in () if shards.blind_searches else names:
             find_shard(known, name)
     except UnknownShard as error:
         raise UsageError(error.message) from None

@@ -6,15 +6,16 @@ import os
 import re
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from asyncexec.cli.exits import UsageError
 from asyncexec.cli.threads import in_a_daemon_thread
-from asyncexec.errors import ShardError
 from asyncexec.executor import Executor
 from asyncexec.nodes import Node
+from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.query import Query
 from asyncexec.result import Stream
 from asyncexec.values.batch import Batch
@@ -92,6 +93,14 @@ class Run:
         changed = None if self.has_columns else query.affected_rows
         return query.stats.rows if changed is None else changed
 
+    def companions(self) -> dict[str, int]:
+        """For each shard whose statements also read other schemas of its database, how many."""
+        read: defaultdict[str, set[str]] = defaultdict(set)
+        for site in self.query.root.walk() if self.query else ():
+            if isinstance(site.node, PlannedScan):
+                read[site.node.shard].update(site.node.fused)
+        return {shard: others for shard, names in read.items() if (others := len(names - {shard}))}
+
     async def plan(self) -> Node:
         plan: Node = await self._insides._call.plan()
         return plan
@@ -118,13 +127,12 @@ class Styles:
         """Planning learns the servers' own values. Only a server can read those that are given."""
         given = {name.lower() for name, _ in self._shards.options.settings}
         must_ask = statement.each or any(name.lower() in given for name in SETTINGS)
-        if must_ask and self._asked is None and self._executor.shards:
-            try:
+        if must_ask and self._asked is None and (names := self._executor.shards):
+            if statement.each:  # which needs no catalog, and may be about to make a declared table
+                rows = (await self._executor.each(_SHOW_STYLE, partial=True)).rows()
+                values = min(rows, key=lambda row: row[0] != names[0])[1:]
+            else:
                 (values,) = await self._executor.fetch(_SHOW_STYLE)
-            except ShardError:
-                if not statement.each:
-                    raise
-                return  # the statement will tell which shards fail
             self._asked = Style.of(dict(zip(SETTINGS, values, strict=True)))
 
     @property

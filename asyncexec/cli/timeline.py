@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from asyncexec.cli.exits import harmless
+from asyncexec.cli.exits import shard_title
 from asyncexec.runtime.timeline import Phase, Stretch, Timeline
 
 _MAX_LANES = 40
@@ -75,6 +75,7 @@ class Chart:
     span_seconds: float
     planning: bool = True
     legend: bool = True
+    companions: Mapping[str, int] = field(default_factory=dict)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lanes, straggler = self.lanes, self.lanes.straggler
@@ -90,7 +91,7 @@ class Chart:
         for name, stretches in lanes.by_shard.items():
             if name in slowest:
                 table.add_row(
-                    Text(harmless(name), "bold" if name == straggler else ""),
+                    Text(shard_title(name, self.companions), "bold" if name == straggler else ""),
                     _Bar([(s.start, s.end, _LOOKS[s.phase]) for s in stretches], self.span_seconds),
                     _milliseconds(lanes.busy_seconds(name)),
                     Text("straggler" if name == straggler else "", "bold red"),

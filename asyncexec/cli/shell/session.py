@@ -40,7 +40,6 @@ class Session:
         }
         self.ended = self.any_partial = False
         self._arguments = arguments
-        self._destination = destination
         self._styles = Styles(executor)
 
     @property
@@ -59,9 +58,13 @@ class Session:
 
     async def show(self, statement: Statement) -> None:
         arguments, running = self._arguments, Run(self.executor, statement)
-        writer = table_writer(self._destination, arguments.max_rows, expanded=self.switches["x"])
-        with showing_progress(running, wanted=not arguments.no_progress) as stop_progress:
-            self._destination.before_showing = stop_progress
+        # A destination of its own, so that a cancelled table is not drawn over the next prompt.
+        with (
+            Destination(None) as destination,
+            showing_progress(running, wanted=not arguments.no_progress) as stop_progress,
+        ):
+            destination.before_showing = stop_progress
+            writer = table_writer(destination, arguments.max_rows, expanded=self.switches["x"])
             await self._styles.prepare(statement)
             await deliver(running, writer, self._styles)
         if not running.has_columns:
