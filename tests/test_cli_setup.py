@@ -212,7 +212,7 @@ async def test_check_finds_each_kind_of_trouble(cli, cluster, new_database):
             {{ keys.orders = "id", method = "modulo", shards = ["a", "b"] }},
             {{ keys.events = "region", method = "list", values = {{ a = ["eu"], b = ["us"] }} }},
             {{ keys.tags = "name" }},
-            {{ keys.extra = "price", method = "hash" }},
+            {{ keys.extra = "price", method = "modulo" }},
         ]
         shards = {{ a = {{ dsn = "{dead}", replicas = ["{first}"] }}, b = "{second}" }}"""
     )
