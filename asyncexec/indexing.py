@@ -34,7 +34,7 @@ from asyncexec.values.types import Column, Columns
 
 # The directory is read whole and a page for each range, so both are kept small.
 _PAGES = 2048
-_MIN_PAGE_ROWS = 64
+_MIN_PAGE_ROWS = 256
 _SETTLING_SECONDS = 0.05
 
 

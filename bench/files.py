@@ -23,7 +23,7 @@ from bench.harness import median, race
 from bench.prefetch import ROWS_PER_BLOCK, ROWS_PER_KEY, WaitingStream
 from tests.minio import REGION, Minio
 
-KEYS = 1024
+KEYS = 512
 READ_SECONDS = 0.01
 ROW_GROUPS, GROUP_ROWS, MATCHES = 1000, 2000, 20
 
@@ -135,7 +135,8 @@ async def few_rows_from_s3(fixtures, report, minio):
         load_extension(duck, "httpfs")
         duck.execute(
             f"""SET enable_external_file_cache = false;
-                CREATE SECRET (TYPE s3, KEY_ID '{minio.access_key}', SECRET '{minio.secret_key}',
+                CREATE SECRET (TYPE s3, KEY_ID '{minio.access_key}', 
+                    SECRET '{minio.secret_key}',
                     REGION '{REGION}', ENDPOINT '127.0.0.1:{port}', USE_SSL false, URL_STYLE 'path');
                 CREATE VIEW events AS FROM 's3://{path}'"""
         )

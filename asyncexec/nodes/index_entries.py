@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import accumulate, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,7 @@ _PAGE_DISTANCE = 16
 # An index is worth reading if its pages that surely match hold at most this part of the rows.
 _SELECTIVE_PART = 0.1
 _MAX_SORTED_ENTRIES = 1 << 20
+_FIRST_WINDOW = 256
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Entries:
     keys: Vector
     blocks: Indices
     rows: Indices
+
+    @classmethod
+    def concat(cls, parts: Sequence[Entries]) -> Entries:
+        keys = Vector(parts[0].keys.type, pa.concat_arrays([part.keys.array for part in parts]))
+        blocks = np.concatenate([part.blocks for part in parts])
+        return cls(keys, blocks, np.concatenate([part.rows for part in parts]))
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -101,33 +109,31 @@ class IndexReader:
 
     async def in_file_order(self, pages: Sequence[int]) -> AsyncGenerator[Entries, None]:
         """So that each block is named once, unless there are very many."""
-        held: list[Entries] = []
-        async with aclosing(self._read(pages, _PAGE_DISTANCE)) as found:
-            while (entries := await anext(found, None)) is not None or held:
-                held += [] if entries is None else [entries]
-                if entries is None or sum(map(len, held)) >= _MAX_SORTED_ENTRIES:
-                    ordered, held = await self._store.run(_by_place, held), []
-                    for start in range(0, len(ordered), BATCH_ROWS):
-                        yield ordered.slice(start, start + BATCH_ROWS)
+        sizes = repeat(_MAX_SORTED_ENTRIES)
+        async with aclosing(_windows(self._read(pages, _PAGE_DISTANCE), sizes)) as windows:
+            async for entries in windows:
+                ordered = entries.take(
+                    await self._store.run(np.lexsort, (entries.rows, entries.blocks))
+                )
+                for start in range(0, len(ordered), BATCH_ROWS):
+                    yield ordered.slice(start, start + BATCH_ROWS)
 
-    async def in_key_order(
+    def in_key_order(
         self, pages: Sequence[int], key: SortKey, enough: int | None
     ) -> AsyncGenerator[Entries, None]:
-        """If `enough` rows may do, in windows that start at about that size and double."""
+        """In windows that double in size, from about `enough`."""
         filled = buffers.valid(self.index.directory["first"])
         ordered = pages[::-1] if key.descending else pages
         ordered = sorted(ordered, key=lambda page: bool(filled[page]) == key.nulls_first)
-        size = BATCH_ROWS if enough is None else enough + 1
-        async with aclosing(self._read(ordered, 1)) as found:
-            async for entries in found:
-                if key.descending:
-                    entries = entries.take(np.arange(len(entries))[::-1])
-                start = 0
-                while start < len(entries):
-                    yield entries.slice(start, start + size)
-                    start, size = start + size, min(2 * size, BATCH_ROWS)
+        first = min(_FIRST_WINDOW if enough is None else enough + 1, BATCH_ROWS)
+        sizes = accumulate(
+            repeat(2), lambda size, times: min(size * times, BATCH_ROWS), initial=first
+        )
+        return _windows(self._read(ordered, 2, backward=key.descending), sizes)
 
-    async def _read(self, pages: Sequence[int], min_distance: int) -> AsyncGenerator[Entries, None]:
+    async def _read(
+        self, pages: Sequence[int], min_distance: int, *, backward: bool = False
+    ) -> AsyncGenerator[Entries, None]:
         async def read(first: int, count: int) -> list[Entries]:
             found = await self._store.run(self._read_blocking, first, count)
             lengths = self.index.directory["length"][first : first + count]
@@ -138,7 +144,7 @@ class IndexReader:
         async with ReadStream(pool, pages, _PAGE_DISTANCE, min_distance=min_distance) as stream:
             async for _, entries in stream:
                 if len(entries):
-                    yield entries
+                    yield entries.take(np.arange(len(entries))[::-1]) if backward else entries
 
     def _read_blocking(self, first: int, count: int) -> list[Entries]:
         found = []
@@ -154,8 +160,19 @@ class IndexReader:
         return found
 
 
-def _by_place(parts: Sequence[Entries]) -> Entries:
-    keys = Vector(parts[0].keys.type, pa.concat_arrays([part.keys.array for part in parts]))
-    blocks = np.concatenate([part.blocks for part in parts])
-    rows = np.concatenate([part.rows for part in parts])
-    return Entries(keys, blocks, rows).take(np.lexsort((rows, blocks)))
+async def _windows(
+    pages: AsyncGenerator[Entries, None], sizes: Iterator[int]
+) -> AsyncGenerator[Entries, None]:
+    held: list[Entries] = []
+    count, size = 0, next(sizes)
+    async with aclosing(pages):
+        async for entries in pages:
+            held.append(entries)
+            count += len(entries)
+            while count >= size:
+                joined = Entries.concat(held)
+                held, count = [joined.slice(size, count)], count - size
+                yield joined.slice(0, size)
+                size = next(sizes)
+    if count:
+        yield Entries.concat(held)

@@ -21,10 +21,9 @@ from asyncexec.storage.index import Index
 from asyncexec.storage.parquet import no_columns
 from asyncexec.storage.read_stream import ReadStream
 from asyncexec.storage.row_groups import RowGroup, block_bytes, pool_of
-from asyncexec.storage.store import THREADS
 from asyncexec.values.batch import Batch, Vector
 
-MAX_DISTANCE = THREADS
+MAX_DISTANCE = 128
 _MAX_COMBINED_BYTES = 1 << 20
 _MAX_COMBINED_BLOCKS = 16
 
