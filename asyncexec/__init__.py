@@ -14,6 +14,7 @@ from asyncexec.errors import (
     ResourceError,
     ShardError,
     ShardUnavailable,
+    UnknownOutcome,
     UnsupportedError,
 )
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from asyncexec.result import Result, Row, Stream
     from asyncexec.storage.buffer_pool import BufferPool
     from asyncexec.storage.read_stream import ReadStream
+    from asyncexec.transaction import Transaction
 
 __all__ = [
     "BufferPool",
@@ -42,6 +44,8 @@ __all__ = [
     "ShardError",
     "ShardUnavailable",
     "Stream",
+    "Transaction",
+    "UnknownOutcome",
     "UnsupportedError",
     "connect",
 ]
@@ -54,6 +58,7 @@ _MODULES = {
     "Result": "result",
     "Row": "result",
     "Stream": "result",
+    "Transaction": "transaction",
     "BufferPool": "storage.buffer_pool",
     "ReadStream": "storage.read_stream",
 }

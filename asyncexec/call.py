@@ -3,139 +3,71 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
-from time import perf_counter
 from typing import TypeVar
-from weakref import WeakSet
 
 import pyarrow as pa
 
 from asyncexec import explain
 from asyncexec.admission import busiest_shard, wait_in_lobby
 from asyncexec.catalog.health import Spare
-from asyncexec.catalog.inquiries import Contacts, Inquiries
-from asyncexec.catalog.shards import Shard, Shards, find_shard
+from asyncexec.catalog.shards import Shard
+from asyncexec.each import Each
 from asyncexec.errors import (
     ClosedError,
     Error,
     PlanError,
     QueryTimeout,
     ShardTimeout,
+    UnknownOutcome,
     listed,
 )
-from asyncexec.nodes import Append, ForeignScan, Limit, LocalScan, Node
+from asyncexec.manner import Manner
+from asyncexec.nodes import ForeignScan, Limit, LocalScan, Node
 from asyncexec.nodes.direct import DirectRun
-from asyncexec.nodes.labelled import Labelled
-from asyncexec.nodes.query import Deadline, Environment, Query
+from asyncexec.nodes.query import Deadline, Environment, Query, changes_rows
 from asyncexec.nodes.select import Select
 from asyncexec.nodes.sites import Site
 from asyncexec.planner.planner import Planned, Planner
 from asyncexec.planner.survey import Attempt
 from asyncexec.postgres.leases import is_inside_a_plan
-from asyncexec.recovery import NO_SUCH_DATABASE, Recovery
-from asyncexec.runtime.stats import QueryStats
-from asyncexec.runtime.telemetry import Span
-from asyncexec.runtime.turnstile import Turnstile
+from asyncexec.recovery import Recovery
+from asyncexec.report import Report
 from asyncexec.statement import Sql, as_text
 from asyncexec.values.batch import Batch
+from asyncexec.values.feed import Feed
 
 T = TypeVar("T")
 
-# A refusal that waiting will not cure: a wrong user, password or database.
-_MISCONFIGURED_STATES = ("28", NO_SUCH_DATABASE)
-
-_log = logging.getLogger("asyncexec.queries")
-
-
-class Shared:
-    """What an executor shares with those that `only` makes of it."""
-
-    def __init__(self, shards: Shards) -> None:
-        self.shards = shards
-        self.planner = Planner(shards)
-        # All that closing has to stop.
-        self.queries: WeakSet[Query | DirectRun | Inquiries] = WeakSet([shards.inquiries])
-        self.entrance = Turnstile()
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.closing: asyncio.Task[None] | None = None
-        self.undiscovered = bool(shards.options.discover)
-
-    def check_usable(self) -> None:
-        if self.closing is not None:
-            raise ClosedError("the executor is closed")
-        self.loop = self.loop or asyncio.get_running_loop()
-        if self.loop is not asyncio.get_running_loop():
-            raise ClosedError("the executor belongs to another event loop; connect on this one")
-
-    async def refresh(self, since: float) -> None:
-        """A search that fails keeps its shards and is raised, except that of `connect`."""
-        self.check_usable()
-        connecting, contacts = self.undiscovered, Contacts()
-        self.planner.refresh()
-        await self.shards.discover(since, contacts)
-        self.undiscovered = False
-        for error in contacts.down.values():
-            if not connecting or (error.sqlstate or "").startswith(_MISCONFIGURED_STATES):
-                raise error
-
-    def view(self, only: Sequence[str] | None) -> Mapping[str, Shard]:
-        everything = self.shards.by_name
-        return everything if only is None else {name: find_shard(everything, name) for name in only}
-
-
-class _Report:
-    """A call's span, and its line in the log."""
-
-    __slots__ = ("_query", "_started_at", "span")
-
-    def __init__(self, query: Node | str) -> None:
-        self._query = query if isinstance(query, str) else f"({type(query).__name__})"
-        self._started_at = perf_counter()
-        self.span = Span("asyncexec.query", self._query)
-
-    def end(self, error: BaseException | None, stats: QueryStats | None = None) -> None:
-        rows = stats.rows if stats else 0
-        self.span.end(None if isinstance(error, ClosedError) else error, rows=rows)
-        if _log.isEnabledFor(logging.DEBUG):
-            outcome = type(error).__name__ if error else f"{rows} rows"
-            milliseconds = (perf_counter() - self._started_at) * 1000
-            _log.debug("%s after %.1f ms: %.500r", outcome, milliseconds, self._query)
-
 
 class Call:
-    def __init__(
-        self,
-        shared: Shared,
-        only: tuple[str, ...] | None,
-        query: Node | Sql,
-        args: Sequence[object],
-        timeout: float | None,
-        partial: bool,
-    ) -> None:
+    def __init__(self, manner: Manner, query: Node | Sql, args: Sequence[object]) -> None:
         if not isinstance(query, Node | str):
             query, args = as_text(query, args)
         self.on_each_shard = self.first_row_only = False
-        self._shared = shared
-        self._only = only
+        self.copied: Feed | None = None
+        self._manner = manner
+        self._shared, self._only, self._timeout, self._partial, _, self._work = manner
         self._query = query
         self._args = args
-        self._timeout = timeout
-        self._partial = partial
         self._deadline: Deadline | None = None
         self.failures: Mapping[str, Error] = {}  # of the shards that the plan does without
-        self._attempt = Attempt(partial=partial)
+        self._attempt = Attempt(partial=manner.partial)
         self._planned: Planned | None = None
         self._recovery: Recovery | None = None
-        self._entered = self._repeatable = False
+        self._entered = self._repeatable = self._wrote = False
+
+    @property
+    def _planner(self) -> Planner:
+        return (self._work or self._shared).planner
 
     async def plan(self) -> Node:
         plan, _ = await self._plan()
         return replace(plan, args=self._args) if isinstance(plan, Select) and self._args else plan
 
     async def start(self, *, unwrap_explain: bool = False) -> Query:
-        report = _Report(self._query)
+        report = Report(self._query)
         try:
             with report.span.inside():
                 query = await self._start(*await self._plan_to_run(), unwrap_explain)
@@ -143,10 +75,22 @@ class Call:
             report.end(error)
             raise
         query.supervisor.add_done_callback(lambda _: report.end(query.error, query.stats))
+        if self._wrote and not (query.aided or unwrap_explain):
+            # So that leaving its stream early cannot undo it.
+            try:
+                await query.finish()
+                if query.error is not None:
+                    raise query.error
+            except BaseException as error:
+                await query.close()
+                if not isinstance(error, Error):
+                    raise
+                await self.recover(error)
+                return await self.start()
         return query
 
     async def collect(self) -> tuple[Query | DirectRun, list[Batch]]:
-        report = _Report(self._query)
+        report = Report(self._query)
         try:
             with report.span.inside():
                 query, batches = await self._collect()
@@ -160,7 +104,7 @@ class Call:
         while True:
             plan, analyze = await self._plan_to_run()
             query: Query | DirectRun
-            plain = analyze is None and not (self._partial or self._deadline)
+            plain = analyze is None and not (self._partial or self._deadline or self._work)
             spares: Sequence[Spare] = ()
             if plain and (direct := DirectRun.of(plan, self._environment(), self._args)):
                 self._shared.check_usable()
@@ -179,24 +123,27 @@ class Call:
             except Error as error:
                 await self.recover(error)
             else:
-                query.failures.update(self.failures)
+                query.failures.update(self.failures, **query.excused)
                 return query, batches
 
     async def _start(self, plan: Node, analyze: bool | None, unwrap_explain: bool) -> Query:
         if analyze is not None and not unwrap_explain:
             lines = (await self.explain(analyze)).split("\n")
             plan = LocalScan(pa.table({"QUERY PLAN": lines}))
-        if self.first_row_only and not unwrap_explain:
+        writes = self._shared.shards.options.writable and changes_rows(plan)
+        if self.first_row_only and not (unwrap_explain or writes):
             plan = Limit(plan, 1)
-        self._shared.check_usable()
-        query = Query(
-            plan,
-            self._environment(),
-            args=self._args,
-            deadline=self._deadline,
-            partial=self._partial,
-        )
-        self._shared.queries.add(query)
+        if self._work is not None:
+            await self._in_time(self._work.make_way(writes=writes), "behind other statements")
+        if self.on_each_shard:
+            assert isinstance(self._query, str)
+            each = Each(self._manner, self._query, self._args)
+            query = await each.start(plan, self._view(), self._new_query, self._deadline)
+        elif writes and self._partial:
+            raise PlanError("a statement that writes or locks rows cannot be partial")
+        else:
+            query = self._new_query(plan, self._partial)
+        self._wrote = query.leases.writes and writes
         self._repeatable = query.repeatable
 
         def give_up(silence: Error) -> None:
@@ -207,9 +154,26 @@ class Call:
             query.supervisor.add_done_callback(watch.end)
         return query
 
+    def _new_query(self, plan: Node, partial: bool) -> Query:
+        self._shared.check_usable()
+        work, atomic = self._work, self._manner.atomic
+        query = Query(
+            plan,
+            self._environment(),
+            args=self._args,
+            deadline=self._deadline,
+            partial=partial,
+            atomic=self._shared.shards.options.atomic if atomic is None else atomic,
+            session=work.session if work else None,
+        )
+        self._shared.queries.add(query)
+        if work is not None:
+            work.watch(query)
+        return query
+
     @property
     def _spares(self) -> Sequence[Spare]:
-        return self._planned.watched if self._planned else ()
+        return self._planned.watched if self._planned and not self._work else ()
 
     async def explain(self, analyze: bool) -> str:
         if not analyze:
@@ -227,21 +191,38 @@ class Call:
 
     async def recover(self, error: Error) -> None:
         """Return if starting again may help; else raise `error`."""
-        shared, query = self._shared, self._query
-        if isinstance(error, ClosedError):
+        try:
+            self._recover(error)
+        except Error as final:
+            if self._work is not None and not isinstance(final, ClosedError):
+                self._work.abort(final)
+            raise
+
+    def _recover(self, error: Error) -> None:
+        query, planner = self._query, self._planner
+        if isinstance(error, ClosedError | UnknownOutcome):
             raise error
-        shared.check_usable()
+        self._shared.check_usable()
 
         def forget() -> None:
             if isinstance(query, str):
-                shared.planner.forget(query, self._only)
+                planner.forget(query, self._only)
 
         if self._recovery is None:
-            self._recovery = Recovery(shared.shards, shared.planner, self._attempt, forget)
+            self._recovery = Recovery(self._shared.shards, planner, self._attempt, forget)
         if isinstance(query, str) and not self.on_each_shard:
-            self._recovery.for_sql(error, self._planned)
+            self._recovery.for_sql(error, self._planned, undone=self._left_nothing)
         else:
             self._recovery.for_a_plan(error, repeatable=self._repeatable)
+        if self._work is not None and self._work.session.ended:
+            raise error
+
+    @property
+    def _left_nothing(self) -> bool:
+        """Whether a write that has failed was rolled back whole, and can be sent again."""
+        atomic = self._manner.atomic
+        whole = self._shared.shards.options.atomic if atomic is None else atomic
+        return whole and self._work is None and (not self.copied or self.copied.can_be_read_again)
 
     async def _plan(self) -> tuple[Node, bool | None]:
         """With whether it is EXPLAIN ANALYZE; None if it is no EXPLAIN."""
@@ -254,19 +235,23 @@ class Call:
             if not shared.entrance.try_pass():
                 await self._in_time(shared.entrance.wait(), "waiting behind other calls")
                 shared.check_usable()
-        if shared.planner.expired:
-            shared.planner.refresh()
+        if self._planner.expired:
+            self._planner.refresh()
         while True:
             try:
                 planning = self._plan_without_the_slow if self._partial else self._plan_once
-                return await self._in_time(planning())
+                if self._work is None:
+                    return await self._in_time(planning())
+                self._work.session.check_open()
+                with self._work.session.lending():
+                    return await self._in_time(planning())
             except Error as error:
                 await self.recover(error)
 
     async def _plan_to_run(self) -> tuple[Node, bool | None]:
         plan, analyze = await self._plan()
         # A partial answer can do without the shard, and a plan's own query can borrow from it.
-        if analyze is not False and not (self._partial or is_inside_a_plan()):
+        if analyze is not False and not (self._partial or self._work or is_inside_a_plan()):
             if busy := busiest_shard(plan, self._view()):
                 await self._in_time(wait_in_lobby(busy), f"waiting for {busy.name}")
         return plan, analyze
@@ -291,7 +276,7 @@ class Call:
         return await self._plan_once()
 
     async def _plan_once(self) -> tuple[Node, bool | None]:
-        query, planner = self._query, self._shared.planner
+        query, planner = self._query, self._planner
         self._planned = None
         if isinstance(query, str) and not self.on_each_shard:
             planned, self.failures = await planner.plan(
@@ -302,8 +287,7 @@ class Call:
         if self._only:
             await planner.find_shards(self._only, self._attempt)
         if isinstance(query, str):
-            names = await self._every_shard()
-            return Append([Labelled(ForeignScan(name, query, self._args)) for name in names]), None
+            return Each(self._manner, query, self._args).plan(await self._every_shard()), None
         sites = list(Site.of(query).walk())
         if self._args and not any(isinstance(site.node, Select) for site in sites):
             raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
@@ -323,7 +307,7 @@ class Call:
     async def _every_shard(self) -> Mapping[str, Shard]:
         shards = self._shared.shards
         if self._only is None:
-            await shards.discover(self._shared.planner.catalog.made_at, self._attempt)
+            await shards.discover(self._planner.catalog.made_at, self._attempt)
             self.failures = {name: self._attempt.down[name] for name in shards.blind_searches}
             if self.failures and not (self._partial and shards.by_name):
                 raise next(iter(self.failures.values()))
@@ -349,7 +333,9 @@ class Call:
         if isinstance(evaluator, str) and evaluator in shards.by_name:
             named = {evaluator: shards.by_name[evaluator]}
         files = self._attempt.files
-        return Environment(self._view(), shards.options, shards.tasks, named, shards.store, files)
+        return Environment(
+            self._view(), shards.options, shards.tasks, named, shards.store, files, self.copied
+        )
 
     def _view(self) -> Mapping[str, Shard]:
         return self._planned.shards if self._planned else self._shared.view(self._only)

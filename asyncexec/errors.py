@@ -7,6 +7,7 @@ Error
 ├── DataError               a value that cannot be computed or represented here
 ├── ShardError              a shard refused a statement
 │   └── ShardUnavailable    a shard could not be reached, or the connection broke
+├── UnknownOutcome          a write may or may not be committed; it is never repeated
 ├── QueryTimeout            the time ran out (also a TimeoutError)
 ├── ResourceError           a stated limit was passed, or the disk is full
 └── ClosedError             the executor or the stream is closed
@@ -14,6 +15,7 @@ Error
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Self
 
 _MAX_SHOWN_SQL_CHARS = 2000
 _MAX_LISTED_NAMES = 12
@@ -45,6 +47,12 @@ class Error(Exception):
         self.detail = detail
         self.hint = hint
         self.position = position  # in characters of `sql`, from 1
+
+    def about(self, subject: str) -> Self:
+        """The same error, whose message now says what it concerns."""
+        self.message = f"{subject}: {self.message}"
+        self.args = (self.message,)
+        return self
 
     def __str__(self) -> str:
         source = "" if self.shard is None else f'shard "{self.shard}": '
@@ -94,6 +102,24 @@ class ShardTimeout(ShardUnavailable, QueryTimeout):
     def of(cls, shard: str, timeout: float) -> "ShardTimeout":
         return cls(
             f"no answer in time for the timeout of {timeout:g} s", sqlstate="57014", shard=shard
+        )
+
+
+class LockTimeout(ShardError, QueryTimeout):
+    """A statement waited for a lock for longer than `lock_timeout`."""
+
+
+class UnknownOutcome(Error):
+    """A write may or may not have been committed, or was committed and has no result to give."""
+
+    @classmethod
+    def of(cls, shard: str, cause: BaseException | None) -> "UnknownOutcome":
+        return cls(
+            "the commit got no answer, so the write may or may not be committed",
+            sqlstate="08007",
+            shard=shard,
+            detail=cause.message if isinstance(cause, Error) else None,
+            hint="Do not repeat it without checking.",
         )
 
 

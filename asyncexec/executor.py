@@ -8,18 +8,23 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, Self
 
-import pyarrow as pa
-
-from asyncexec.call import Call, Shared
+from asyncexec import in_doubt
+from asyncexec.call import Call
 from asyncexec.catalog import checks
 from asyncexec.catalog.config import ShardsArgument, read_config
-from asyncexec.catalog.shards import Shards, find_shard
-from asyncexec.errors import ClosedError, PlanError
+from asyncexec.catalog.inquiries import Contacts
+from asyncexec.catalog.shards import Shards
+from asyncexec.errors import ClosedError, PlanError, suggest
+from asyncexec.in_doubt import Recovered
 from asyncexec.nodes.base import Node
 from asyncexec.postgres.pool import Pool
-from asyncexec.result import Result, Row, Stream
+from asyncexec.postgres.session import ISOLATION_LEVELS
+from asyncexec.queries import Queries
 from asyncexec.runtime.stats import ExecutorStats
+from asyncexec.shared import Shared
 from asyncexec.statement import Sql
+from asyncexec.transaction import Transaction
+from asyncexec.work import Work
 
 
 def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
@@ -32,93 +37,48 @@ def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
     return Executor(Shared(Shards(*read_config(shards, options))), None)
 
 
-class Executor:
+class Executor(Queries):
     """Runs queries over the shards. Many tasks may use one at once, all on one event loop."""
-
-    def __init__(self, shared: Shared, only: tuple[str, ...] | None) -> None:
-        self._shared = shared
-        self._only = only
-
-    @property
-    def shards(self) -> list[str]:
-        return list(self._shared.shards.by_name if self._only is None else self._only)
 
     def only(self, *names: str) -> Executor:
         """This executor, restricted to some shards. It shares connections and needs no close."""
-        # With discovery a name may be new, which its first query will find out.
-        if self._only is not None or not self._shared.shards.options.discover:
-            for name in names:
-                find_shard(dict.fromkeys(self.shards), name)
-        return Executor(self._shared, tuple(dict.fromkeys(names)))
-
-    async def run(
-        self,
-        query: Node | Sql,
-        /,
-        *args: object,
-        timeout: float | None = None,
-        partial: bool = False,
-    ) -> Result:
-        """All the rows of a plan or of SQL, in which `args` are $1, $2, …"""
-        return Result(*await self._call(query, args, timeout, partial).collect())
-
-    def stream(
-        self,
-        query: Node | Sql,
-        /,
-        *args: object,
-        timeout: float | None = None,
-        partial: bool = False,
-        numeric: pa.DataType | None = None,
-    ) -> Stream:
-        """The rows as they come. `numeric` is the type for numerics with no scale, else text."""
-        return Stream(self._call(query, args, timeout, partial), numeric)
-
-    async def explain(
-        self,
-        query: Node | Sql,
-        /,
-        *args: object,
-        analyze: bool = False,
-        timeout: float | None = None,
-        partial: bool = False,
-    ) -> str:
-        """The plan as text. With `analyze` the query is run, and its rows are thrown away."""
-        return await self._call(query, args, timeout, partial).explain(
-            checks.flag("analyze", analyze)
-        )
+        return Executor(self._shared, self._narrowed(names))
 
     async def plan(self, sql: Sql, /, *args: object, timeout: float | None = None) -> Node:
         """Without `args`, they are given to `run` and prune nothing."""
-        return await self._call(sql, args, timeout, False).plan()
+        return await Call(self._manner(timeout), sql, args).plan()
 
-    async def each(
-        self, sql: Sql, /, *args: object, timeout: float | None = None, partial: bool = False
-    ) -> Result:
-        """Run a statement as it is on every shard. The first column is `_shard`."""
-        if isinstance(sql, Node):
-            raise PlanError(f"each takes SQL, not {type(sql).__name__}")
-        call = self._call(sql, args, timeout, partial)
-        call.on_each_shard = True
-        return Result(*await call.collect())
+    def transaction(
+        self,
+        *,
+        isolation: str | None = None,
+        timeout: float | None = None,
+        atomic: bool | None = None,
+    ) -> Transaction:
+        """For an `async with`. `timeout` is for each statement, and for the commit."""
+        self._require_writable("a transaction")
+        if isolation is not None and isolation not in ISOLATION_LEVELS:
+            raise PlanError(
+                f'unknown isolation "{isolation}"{suggest(isolation, ISOLATION_LEVELS)}'
+            )
+        limit = None if timeout is None else checks.seconds("timeout", timeout)
+        whole = (
+            self._shared.shards.options.atomic if atomic is None else checks.flag("atomic", atomic)
+        )
+        return Transaction(
+            self._shared, self._only, Work(self._shared, isolation, limit, atomic=whole)
+        )
 
-    async def fetch(
-        self, query: Node | Sql, /, *args: object, timeout: float | None = None
-    ) -> list[Row]:
-        return (await self.run(query, *args, timeout=timeout)).rows()
-
-    async def fetchrow(
-        self, query: Node | Sql, /, *args: object, timeout: float | None = None
-    ) -> Row | None:
-        call = self._call(query, args, timeout, False)
-        call.first_row_only = True
-        return next(iter(Result(*await call.collect()).rows()), None)
-
-    async def fetchval(
-        self, query: Node | Sql, /, *args: object, column: int = 0, timeout: float | None = None
-    ) -> Any:
-        row = await self.fetchrow(query, *args, timeout=timeout)
-        return None if row is None else row[column]
+    async def recover(self) -> list[Recovered]:
+        """Finish the commits that a crash has left prepared. `only` does not narrow it."""
+        self._require_writable("recover()")
+        self._shared.check_usable()
+        shards, contacts = self._shared.shards, Contacts()
+        await shards.discover(monotonic(), contacts)
+        found = await in_doubt.recover(shards)
+        for error in contacts.down.values():
+            raise error
+        return found
 
     def stats(self) -> ExecutorStats:
         """Each pool's use and waits, at this moment."""
@@ -166,15 +126,13 @@ class Executor:
     def __repr__(self) -> str:
         return f"<Executor shards={self.shards}>"
 
-    def _call(
-        self, query: Node | Sql, args: tuple[object, ...], timeout: float | None, partial: bool
-    ) -> Call:
-        limit = (
-            self._shared.shards.options.timeout
-            if timeout is None
-            else checks.seconds("timeout", timeout)
-        )
-        return Call(self._shared, self._only, query, args, limit, checks.flag("partial", partial))
+    def _require_writable(self, what: str) -> None:
+        if not self._shared.shards.options.writable:
+            raise PlanError(
+                f"{what} needs to write, and the executor is read-only",
+                sqlstate="25006",
+                hint="Connect with writable=True.",
+            )
 
     async def _shut_down(self) -> None:
         shards = self._shared.shards

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from asyncexec.call import Call, Shared
+from asyncexec.call import Call
 from asyncexec.errors import DataError, PlanError, UnsupportedError
 from asyncexec.kernels.conversion import Target
 from asyncexec.kernels.keys import order_key
+from asyncexec.manner import Manner
 from asyncexec.nodes import FileScan, Sort
 from asyncexec.nodes.file_rows import FileRows, Fitting
 from asyncexec.nodes.file_scan import read_slices
@@ -22,6 +23,7 @@ from asyncexec.nodes.index_entries import key_type_of
 from asyncexec.nodes.scope import Scope
 from asyncexec.nodes.sites import Site
 from asyncexec.runtime.tasks import together
+from asyncexec.shared import Shared
 from asyncexec.sql import quote
 from asyncexec.storage.file_set import FileSet
 from asyncexec.storage.index import Header, IndexedFile, IndexWriter
@@ -93,7 +95,7 @@ async def _write(
     store, page_rows = shared.shards.store, min(max(rows // _PAGES, _MIN_PAGE_ROWS), BATCH_ROWS)
     writer = await store.run(IndexWriter, files.source, path, header.key_type)
     try:
-        query = await Call(shared, None, plan, (), None, False).start()
+        query = await Call(Manner(shared), plan, ()).start()
         try:
             async for batch in query.output:
                 await store.run(_add_pages, writer, batch, page_rows)
@@ -138,7 +140,7 @@ async def _scan(shared: Shared, files: FileSet, column: str) -> FileScan:
     if shared.shards.by_name or shared.shards.searches:
         name = ".".join(map(quote.identifier, table.split(".", 1)))
         sql = f"SELECT {quote.identifier(column)} FROM {name}"
-        sites = Site.of(await Call(shared, None, sql, (), None, False).plan()).walk()
+        sites = Site.of(await Call(Manner(shared), sql, ()).plan()).walk()
         return next(site.node for site in sites if isinstance(site.node, FileScan))
     scan = FileScan(table, [column])
     return replace(scan, fitting=scan.own_fitting(files, [column]))

@@ -41,15 +41,18 @@ class Recovery:
         if not (self._finds_the_shard(error, None) or (repeatable and self._may_restart(error))):
             raise error
 
-    def for_sql(self, error: Error, planned: Planned | None) -> None:
-        """Likewise. `planned` is None if it was planning that failed."""
+    def for_sql(self, error: Error, planned: Planned | None, *, undone: bool) -> None:
+        """Likewise. `planned` is None if it was planning that failed.
+
+        `undone` says that a write which fails leaves nothing behind.
+        """
         if isinstance(error, UnknownShard):
             cured = self._finds_the_shard(error, planned)
         elif self._doubted is not None and isinstance(error, ResourceError):
             raise self._doubted from None
-        elif planned and planned.may_write:
-            self._is_stale(error, planned)  # for the next call: this one may have committed
-            cured = False
+        elif planned and (planned.may_write or planned.parsed.writes):
+            # In any case for the next call. A function that writes may have committed.
+            cured = self._is_stale(error, planned) and undone and planned.parsed.writes
         else:
             cures = (self._is_stale, self._can_work_around, self._may_be_premature)
             cured = any(cure(error, planned) for cure in cures)

@@ -75,7 +75,7 @@ class Result:
         self.failures: dict[str, Error] = query.failures
         self.stats: QueryStats = query.stats
         returned = sum(batch.num_rows for batch in batches)
-        changed = None if self.columns else query.affected_rows
+        changed = None if self.columns and not query.reports_status else query.affected_rows
         #: The rows returned; or for writes that return no columns, the rows changed.
         self.rowcount: int = returned if changed is None else changed
 
@@ -153,7 +153,7 @@ class Stream:
 
     @property
     def failures(self) -> dict[str, Error]:
-        return {**self._call.failures, **self._entered.failures}
+        return {**self._call.failures, **self._entered.failures, **self._entered.excused}
 
     @property
     def stats(self) -> QueryStats:

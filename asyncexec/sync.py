@@ -18,15 +18,15 @@ import pyarrow as pa
 
 from asyncexec import executor as asynchronous
 from asyncexec import result
-from asyncexec.call import Shared
 from asyncexec.catalog.config import ShardsArgument, ShardSpec
 from asyncexec.catalog.options import Options
 from asyncexec.catalog.shards import Shards
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.runtime.loop_thread import LoopThread
 from asyncexec.runtime.stats import ExecutorStats, QueryStats
+from asyncexec.shared import Shared
 
-__all__ = ["Executor", "Stream", "connect"]
+__all__ = ["Executor", "Stream", "Transaction", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -262,7 +262,24 @@ class _Calls:
     fetch = _blocking(asynchronous.Executor.fetch)
     fetchrow = _blocking(asynchronous.Executor.fetchrow)
     fetchval = _blocking(asynchronous.Executor.fetchval)
+    copy = _blocking(asynchronous.Executor.copy)
     stream = _opening(asynchronous.Executor.stream, Stream)
+
+
+class Transaction(_Block[Any], _Calls):
+    """`asyncexec.Transaction` without `await`, for a `with`."""
+
+    @property
+    def shards(self) -> list[str]:
+        names: list[str] = self._bound().inner.shards
+        return names
+
+    def only(self, *names: str) -> Transaction:
+        """The same transaction, with its statements restricted to some shards."""
+        return Transaction(_Bound(self._thread, self._bound().inner.only(*names)), self)
+
+    def _bound(self) -> _Bound:
+        return _Bound(self._thread, self._manager)
 
 
 class Executor(_Calls):
@@ -275,6 +292,8 @@ class Executor(_Calls):
 
     plan = _blocking(asynchronous.Executor.plan)
     refresh = _blocking(asynchronous.Executor.refresh)
+    recover = _blocking(asynchronous.Executor.recover)
+    transaction = _opening(asynchronous.Executor.transaction, Transaction)
 
     @property
     def shards(self) -> list[str]:

@@ -135,9 +135,9 @@ async def few_rows_from_s3(fixtures, report, minio):
         load_extension(duck, "httpfs")
         duck.execute(
             f"""SET enable_external_file_cache = false;
-                CREATE SECRET (TYPE s3, KEY_ID '{minio.access_key}', 
-                    SECRET '{minio.secret_key}',
-                    REGION '{REGION}', ENDPOINT '127.0.0.1:{port}', USE_SSL false, URL_STYLE 'path');
+                CREATE SECRET (TYPE s3, KEY_ID '{minio.access_key}', SECRET '{minio.secret_key}',
+                               REGION '{REGION}', ENDPOINT '127.0.0.1:{port}',
+                               USE_SSL false, URL_STYLE 'path');
                 CREATE VIEW events AS FROM 's3://{path}'"""
         )
         async with asyncexec.connect(shards, files={"events": minio.url(path, port)}) as executor:

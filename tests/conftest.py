@@ -10,6 +10,7 @@ import uvloop
 
 import asyncexec
 from asyncexec.testing import Cluster, Link
+from tests.shop import OPTIONS, TABLES, Shop
 from tests.support import Oracle, Server, spool_files
 
 LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.new_event_loop}
@@ -49,7 +50,9 @@ def keep_shard(number, count):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with Cluster(settings={"autovacuum": "off", "jit": "off"}) as cluster:
+    with Cluster(
+        settings={"autovacuum": "off", "jit": "off", "max_prepared_transactions": 60}
+    ) as cluster:
         uvloop.run(cluster.create_database("oracle", SCHEMA))
         yield cluster
 
@@ -80,6 +83,7 @@ async def server(cluster):
         assert asyncio.all_tasks() == {asyncio.current_task()}
         await watcher.until(lambda backends: not backends)
         assert not spool_files()
+        assert not await watcher.prepared()
         gc.collect()
         assert not stray_errors
     finally:
@@ -138,3 +142,19 @@ def new_database(cluster):
         return await cluster.create_database(f"scratch{next(_database_numbers)}", script)
 
     return create
+
+
+@pytest.fixture(scope="session")
+def shop_dsns(cluster):
+    async def create():
+        return [await cluster.create_database(f"shop{name}") for name in ("", 0, 1, 2)]
+
+    return uvloop.run(create())
+
+
+@pytest.fixture
+async def shop(shop_dsns, connect, session):
+    oracle, *shards = connections = [await session(dsn) for dsn in shop_dsns]
+    for connection in connections:
+        await connection.execute(TABLES)
+    return Shop(await connect(shop_dsns[1:], **OPTIONS), oracle, shards, shop_dsns[1:])

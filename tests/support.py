@@ -75,6 +75,9 @@ class Server:
                  AND application_name <> 'test'"""
         )
 
+    async def prepared(self):
+        return await self._connection.fetch("SELECT gid, database FROM pg_prepared_xacts")
+
     async def running(self):
         return [b for b in await self.backends() if b["state"] == "active"]
 

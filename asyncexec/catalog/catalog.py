@@ -44,6 +44,7 @@ class Table:
     key: str | None = None
     named_shard: bool = False
     vacant: bool = False  # its shards are left out, and `relations` only tells its columns
+    written: bool = False
     files: FileSet | None = None  # with more of its rows, or with all if it has no `relations`
     files_of: Sequence[str] | None = None  # the only shards whose rows in the files are wanted
 

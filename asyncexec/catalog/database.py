@@ -68,7 +68,12 @@ SELECT pg_catalog.json_build_array(
                              WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL),
                 CASE WHEN t.typtype = 'e' THEN ARRAY(
                     SELECT enumlabel FROM pg_catalog.pg_enum WHERE enumtypid = t.oid
-                    ORDER BY enumsortorder) END
+                    ORDER BY enumsortorder) END,
+                a.attgenerated <> '',
+                a.attidentity <> '' OR a.attgenerated = '' AND coalesce(CASE WHEN a.atthasdef THEN (
+                    SELECT adbin FROM pg_catalog.pg_attrdef
+                    WHERE (adrelid, adnum) = (c.oid, a.attnum)
+                ) ELSE t.typdefaultbin END::text ~ ':funcformat [03]|SQLVALUE|COERCEVIAIO', false)
             ) ORDER BY a.attnum)
      FROM pg_catalog.pg_attribute a JOIN pg_catalog.pg_type t ON t.oid = a.atttypid
      WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
@@ -116,6 +121,8 @@ class Attribute(NamedTuple):
     not_null: bool
     in_primary_key: bool
     leads_an_index: bool
+    generated: bool = False
+    default_varies: bool = False  # it calls a function, or the column is an identity
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,7 +253,7 @@ def _relations(
 
 
 def _attribute(row: list[Any], types: TypeNames, collations: dict[int, Collation]) -> Attribute:
-    oid, typmod, not_null, collation, in_key, type_name, indexed, labels = row
+    oid, typmod, not_null, collation, in_key, type_name, indexed, labels, *computed = row
     pg_type = types.resolve(oid, typmod)
     if pg_type.kind in STRINGS:
         pg_type = replace(pg_type, collation=collations.get(collation, pg_type.collation))
@@ -254,4 +261,4 @@ def _attribute(row: list[Any], types: TypeNames, collations: dict[int, Collation
         pg_type = replace(pg_type, element=replace(item, collation=collations[collation]))
     if labels:
         pg_type = replace(pg_type, labels=tuple(labels))
-    return Attribute(pg_type, (type_name, typmod), not_null, bool(in_key), bool(indexed))
+    return Attribute(pg_type, (type_name, typmod), not_null, bool(in_key), bool(indexed), *computed)

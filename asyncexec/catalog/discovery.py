@@ -5,12 +5,13 @@ from fnmatch import fnmatchcase
 
 from asyncexec.catalog.checks import keyed, names, read_servers
 from asyncexec.errors import ConfigurationError
+from asyncexec.postgres.decisions import SCHEMA
 from asyncexec.postgres.dsn import Dsn, Password
 from asyncexec.postgres.errand import Errand, question
 
-_SCHEMAS = """
+_SCHEMAS = f"""
 SELECT nspname FROM pg_catalog.pg_namespace
-WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'public')
+WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'public', '{SCHEMA}')
 """
 _DATABASES = "SELECT datname FROM pg_catalog.pg_database WHERE datallowconn AND NOT datistemplate"
 

@@ -7,6 +7,7 @@ import datetime
 import struct
 import uuid
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,52 @@ _EPOCH = datetime.datetime(2000, 1, 1)
 
 def hash_remainder(key: object, modulus: int) -> int | None:
     """None for a type whose hash is not known here."""
-    data = _hashed_bytes(key)
-    if data is None:
+    if isinstance(key, Decimal):
+        hashed = _hash_numeric(key)
+    elif (data := _hashed_bytes(key)) is not None:
+        hashed = _lookup3(data)
+    else:
         return None
-    return (_lookup3(data) + _COMBINING_CONSTANT) % 2**64 % modulus
+    return (hashed + _COMBINING_CONSTANT) % 2**64 % modulus
 
 
 def hash_remainders(keys: npt.NDArray[np.int64], modulus: int) -> npt.NDArray[np.uint64]:
     """The same for many integers at once."""
-    state = _start(4)
-    _add(state, [_folded(keys).astype(np.uint64)])
+    return hash_remainders_of_bytes(
+        _folded(keys).astype("<u4").view(np.uint8).reshape(-1, 4), modulus
+    )
+
+
+def hash_remainders_of_bytes(keys: npt.NDArray[np.uint8], modulus: int) -> npt.NDArray[np.uint64]:
+    """And for many keys of one length, each a row."""
+    count, length = keys.shape
+    whole = length - length % 12
+    padded = np.zeros((count, whole + 12), np.uint8)
+    # In the last block, the third word leaves its lowest byte empty.
+    first = min(length, whole + 8)
+    padded[:, :first], padded[:, first + 1 : length + 1] = keys[:, :first], keys[:, first:]
+    words = padded.view("<u4").astype(np.uint64).T
+    state = _start(length)
+    for start in range(0, len(words), 3):
+        if start:
+            _mix(state)
+        _add(state, list(words[start : start + 3]))
     remainders: npt.NDArray[np.uint64] = (_finish(state) + _COMBINING_CONSTANT) % modulus
     return remainders
+
+
+def _hash_numeric(key: Decimal) -> int:
+    """Of its digits in base 10,000, less the zeros at either end, and of the first's place."""
+    if not key:
+        return _SEED - 1
+    _, digits, exponent = key.as_tuple()
+    assert isinstance(exponent, int)
+    text = "".join(map(str, digits)) + "0" * (exponent % 4)
+    groups = [int(text[max(end - 4, 0) : end]) for end in range(len(text), 0, -4)][::-1]
+    weight = len(groups) - 1 + exponent // 4
+    while not groups[-1]:
+        groups.pop()
+    return _lookup3(struct.pack(f"<{len(groups)}h", *groups)) ^ weight % 2**64
 
 
 def _folded(key: Any) -> Any:

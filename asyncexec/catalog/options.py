@@ -38,6 +38,7 @@ class Options:
     hedge: bool | float = False
     settings: tuple[tuple[str, str], ...] = ()
     writable: bool = False
+    atomic: bool = True
     replicated: frozenset[str] = frozenset()
     placements: tuple[Placement, ...] = ()
     discover: tuple[Search, ...] = ()
@@ -105,6 +106,7 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "hedge": lambda name, value: value if isinstance(value, bool) else seconds(name, value),
     "settings": _settings,
     "writable": flag,
+    "atomic": flag,
     "replicated": lambda name, value: frozenset(names(name, value)),
     "placements": lambda name, value: read_placements(value),
     "discover": lambda name, value: read_searches(value),

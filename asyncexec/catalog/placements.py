@@ -8,16 +8,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncexec.catalog.checks import keyed, names
-from asyncexec.catalog.hashing import hash_remainder, hash_remainders
+from asyncexec.catalog.hashing import hash_remainder, hash_remainders, hash_remainders_of_bytes
 from asyncexec.catalog.keys import NotAKey, has_known_order, read_key
 from asyncexec.errors import ConfigurationError, suggest
 from asyncexec.values import buffers
 from asyncexec.values.batch import Indices, Vector
 from asyncexec.values.text import to_texts
-from asyncexec.values.types import INTEGERS, Kind, PgType
+from asyncexec.values.types import (
+    INTEGERS,
+    MICROSECONDS_PER_DAY,
+    MOMENTS,
+    POSTGRES_EPOCH_DAYS,
+    STRINGS,
+    Kind,
+    PgType,
+)
 
 # Each method, and the key that describes it.
 _METHODS = {"modulo": "shards", "hash": "shards", "range": "bounds", "list": "values"}
@@ -94,6 +104,30 @@ class Locator:
                     places.get(shard, []).append(place)
         return {s: np.flatnonzero(np.isin(owners, own) & present) for s, own in places.items()}
 
+    def owners(self, keys: Vector) -> tuple[Indices, Sequence[str]]:
+        """For keys that are not NULL: each one's place among some shards, or -1 for none."""
+        pg_type, array = keys
+        if self._method == "hash" and (hashed := _hashed(keys, len(self._order))) is not None:
+            return hashed.astype(np.intp), self._order
+        if self._method == "modulo" and pg_type.kind in INTEGERS:
+            return buffers.numbers(array.cast("int64"), np.int64) % len(self._order), self._order
+        if self._method == "range" and pg_type.kind in (*INTEGERS, *MOMENTS, Kind.TEXT):
+            found = np.full(len(array), -1)
+            for place, (start, end) in reversed(list(enumerate(self._ranges().values()))):
+                within = np.ones(len(array), bool)
+                for bound, test in ((start, pc.greater_equal), (end, pc.less)):
+                    within &= bound is None or buffers.is_true(test(array, bound))
+                found[within] = place
+            return found, list(self._by_shard)
+        encoded, shards = pc.dictionary_encode(array), sorted(self._known)
+        places = {shard: place for place, shard in enumerate(shards)}
+        each = (read_key(text, pg_type) for text in to_texts(Vector(pg_type, encoded.dictionary)))
+        own = np.array(
+            [min(map(places.__getitem__, self.shards_with(key)), default=-1) for key in each],
+            np.intp,
+        )
+        return own[buffers.numbers(encoded.indices, np.int32)], shards
+
     def _possible_shards(self, text: str | None, shards: Sequence[str]) -> Collection[str]:
         try:
             return self.shards_with(read_key(text, self.key_type))
@@ -127,6 +161,35 @@ class Locator:
                 f'a placement gives shard "{shard}" {value!r}, '
                 f"which cannot be compared here with a key of type {self.key_type}"
             ) from None
+
+
+def _hashed(keys: Vector, modulus: int) -> npt.NDArray[np.uint64] | None:
+    """None for a type whose keys must be hashed one by one."""
+    pg_type, array = keys
+    if pg_type.kind in INTEGERS:
+        return hash_remainders(buffers.numbers(array.cast("int64"), np.int64), modulus)
+    if pg_type.kind is Kind.UUID:
+        return hash_remainders_of_bytes(
+            buffers.numbers(array, "V16").view(np.uint8).reshape(-1, 16), modulus
+        )
+    if pg_type.kind in MOMENTS:
+        ticks = buffers.numbers(array, f"i{array.type.byte_width}")
+        infinite = np.isin(ticks, (np.iinfo(ticks.dtype).min, np.iinfo(ticks.dtype).max))
+        epoch = POSTGRES_EPOCH_DAYS * (1 if pg_type.kind is Kind.DATE else MICROSECONDS_PER_DAY)
+        return hash_remainders(np.where(infinite, ticks, ticks - epoch).astype(np.int64), modulus)
+    if pg_type.kind not in STRINGS or (pg_type.collation and not pg_type.collation.deterministic):
+        return None
+    texts = pc.ascii_rtrim(array, " ") if pg_type.kind is Kind.BPCHAR else array
+    lengths = buffers.numbers(pc.binary_length(texts), np.int32)
+    found = np.empty(len(texts), np.uint64)
+    for length in np.unique(lengths).tolist():
+        own = np.flatnonzero(lengths == length)
+        alike = texts.take(own).cast(pa.binary(length))
+        data = (
+            buffers.numbers(alike, f"V{length}").view(np.uint8) if length else np.empty(0, np.uint8)
+        )
+        found[own] = hash_remainders_of_bytes(data.reshape(len(own), length), modulus)
+    return found
 
 
 def read_placements(value: object) -> tuple[Placement, ...]:

@@ -12,12 +12,11 @@ from asyncexec.errors import DataError, PlanError, UnsupportedError
 from asyncexec.kernels import numeric
 from asyncexec.values import buffers, decimals, text, types
 from asyncexec.values.batch import Vector
-from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, STRINGS, Kind, PgType
+from asyncexec.values.types import FLOATS, INTEGERS, MOMENTS, NUMERICS, STRINGS, Kind, PgType
 
 NUMBERS = INTEGERS + NUMERICS + FLOATS
 
 _BY_WIDTH = (*INTEGERS, *NUMERICS, *FLOATS)
-_MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 # A server could compare these, by its time zone or by casts that are not known here.
 _OPAQUE = (Kind.OTHER, Kind.ARROW, Kind.OID, Kind.ARRAY, Kind.TIME, Kind.INTERVAL)
 
@@ -40,7 +39,7 @@ def _promote(a: PgType, b: PgType, subject: str, as_result: bool) -> PgType:
         padded, plain = (a, b) if a.kind is Kind.BPCHAR else (b, a)
         winner = a if as_result else padded if plain.name == "character varying" else plain
         return replace(winner, collation=types.unify_collations(a.collation, b.collation))
-    if (a.kind in _MOMENTS and b.kind in _MOMENTS) or a.kind in _OPAQUE or b.kind in _OPAQUE:
+    if (a.kind in MOMENTS and b.kind in MOMENTS) or a.kind in _OPAQUE or b.kind in _OPAQUE:
         raise UnsupportedError(
             f"{subject} mixes {a} and {b}, which only a server can do",
             hint="Cast them to one type in a ForeignScan's SQL.",

@@ -18,13 +18,13 @@ from asyncexec.values.types import (
     INT64_RANGE,
     INTEGERS,
     MICROSECONDS_PER_DAY,
+    MOMENTS,
     NUMERICS,
     STRINGS,
     Kind,
     PgType,
 )
 
-_MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 _JSON = (Kind.JSON, Kind.JSONB)
 _MICROSECOND_DIGITS = 6
 _VARLENA_HEADER = 4  # which the modifier of a character type counts
@@ -65,7 +65,7 @@ class Target:
     @property
     def signature(self) -> str:
         """Equal for targets that make the same of every value."""
-        zone = self.in_utc if self.type.kind in _MOMENTS else ""
+        zone = self.in_utc if self.type.kind in MOMENTS else ""
         return f"{self.type.kind} {self.type.precision} {self.type.scale} {self.modifier} {zone}"
 
     def is_identity(self, source: PgType | None) -> bool:
@@ -82,7 +82,7 @@ class Target:
             return array
         if self.type.kind in STRINGS:
             return self._fit_length(array)
-        if self.type.kind in (Kind.TIME, *_MOMENTS[1:]) and self.modifier < _MICROSECOND_DIGITS:
+        if self.type.kind in (Kind.TIME, *MOMENTS[1:]) and self.modifier < _MICROSECOND_DIGITS:
             ticks = buffers.numbers(array, np.int64)
             unit = 10 ** (_MICROSECOND_DIGITS - self.modifier)
             rounded = np.where(
@@ -102,7 +102,7 @@ class Target:
     def keeps_order(self, source: PgType) -> bool:
         """Whether the least and the greatest of some stored values are still that after it."""
         kind = self.type.kind
-        if source.kind in _MOMENTS and kind in _MOMENTS:
+        if source.kind in MOMENTS and kind in MOMENTS:
             return self.in_utc or (source.kind is Kind.TIMESTAMPTZ) == (kind is Kind.TIMESTAMPTZ)
         if source.kind is Kind.NUMERIC and source.precision is None:
             return False  # it is stored as text
@@ -133,7 +133,7 @@ class Target:
             return array
         if source.kind in casts.NUMBERS and kind in casts.NUMBERS:
             return self._number(vector, target)
-        if source.kind in _MOMENTS and kind in _MOMENTS:
+        if source.kind in MOMENTS and kind in MOMENTS:
             return self._moment(vector, target)
         if source.kind in _JSON and kind in (*_JSON, *STRINGS):
             return array if kind is not Kind.JSONB else self._parsed(array, target)

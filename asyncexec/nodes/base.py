@@ -91,6 +91,11 @@ class Operator(Node):
         """Whether the node itself waits for something outside the process."""
         return False
 
+    @property
+    def waits_for_the_caller(self) -> bool:
+        """Whether that may be the application's own code."""
+        return False
+
     def _set(self, **fields: object) -> None:
         """For `__post_init__`, which copies the caller's lists so that the plan cannot change."""
         for name, value in fields.items():

@@ -5,9 +5,10 @@ Such a statement takes a fraction of a millisecond, most of which a Query would 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
+from types import MappingProxyType
 
 from asyncexec.errors import Error
 from asyncexec.nodes.arguments import Arg
@@ -48,7 +49,8 @@ class _Collector:
 
 class DirectRun:
     affected_rows = None
-    stopped = False
+    stopped = reports_status = False
+    excused: Mapping[str, Error] = MappingProxyType({})
 
     def __init__(
         self, plan: Select, scan: PlannedScan, environment: Environment, args: Sequence[object]
@@ -98,7 +100,7 @@ class DirectRun:
 
     async def collect(self) -> list[Batch]:
         started, rows, shard = perf_counter(), _Collector(self._limit), self._request.shard
-        leases = Leases.for_one_read(self._pool, shard, self._tasks)
+        leases = Leases.for_one_statement(self._pool, shard, self._tasks)
         lease = leases.claim(self._pool, shard)
         self._scan = Scan(self._request, leases, lease, rows, self._scan_stats)
         try:

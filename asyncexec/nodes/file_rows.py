@@ -212,7 +212,7 @@ class FileRows:
                 f'column "{name}" of {label} has text that only a server can read '
                 f"as {self.targets[name].type}",
                 sqlstate="22P02",
-                hint="Store the column in that type, or query it with SQL and an evaluator.",
+                hint="A plan of your own has no server to ask, and evaluator=False forbids it.",
             )
         assert parser is not None
         encoded = {name: pc.dictionary_encode(array) for name, array in texts.items()}
@@ -263,6 +263,4 @@ def _naming(column: str, label: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.message = f'column "{column}" of {label}: {error.message}'
-        error.args = (error.message,)
-        raise
+        raise error.about(f'column "{column}" of {label}') from None

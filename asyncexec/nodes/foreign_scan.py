@@ -70,6 +70,11 @@ class ForeignScan(Operator):
         return False
 
     @property
+    def takes_locks(self) -> bool:
+        """On rows or tables, for which it must run on the primary."""
+        return self.may_write
+
+    @property
     def tables_read(self) -> Collection[str]:
         """Their names as SQL writes them, where they are known."""
         return ()
@@ -116,6 +121,18 @@ class ForeignScan(Operator):
     def _how_to_run(self, shard: Shard) -> tuple[Settings, Description | None]:
         return shard.settings, None
 
+    def _statement(self, scope: Scope) -> tuple[str, bytes]:
+        """With the data of a COPY."""
+        return self.sql, b""
+
+    @property
+    def _may_change_rows(self) -> bool:
+        return True
+
+    @property
+    def _counts_rows(self) -> bool:
+        return True
+
     @property
     def _answers(self) -> bool:
         return True
@@ -129,15 +146,19 @@ class ForeignScan(Operator):
         shard = query.environment.shard_of(self)
         settings, known = self._how_to_run(shard)
         optional = self._may_be_left_out(scope)
+        sql, data = self._statement(scope)
         request = Request(
             shard=shard.name,
-            sql=self.sql,
+            sql=sql,
+            data=data,
             args=for_server(self.args, scope),
             settings=settings,
             fetch_size=options.fetch_size,
             prefetch=options.prefetch,
             compared=scope.site.role.compared,
             writes=writes,
+            may_write=query.leases.commits_later and self._may_change_rows,
+            undone=query.leases.writable and self.takes_locks and not self.may_write,
             describe_only=scope.describe_only and not writes,
             drains=optional,
             known=known,
@@ -189,7 +210,10 @@ def _finished(
     spool.end(error)
     query.running_scans[shard] -= 1
     if request.writes:
-        query.affected_rows = (query.affected_rows or 0) + scan.affected_rows
+        node, stats = scope.site.node, scope.site.stats.scan
+        assert isinstance(node, ForeignScan) and stats is not None
+        stats.status = scan.tag.decode()
+        query.affected_rows = (query.affected_rows or 0) + scan.affected_rows * node._counts_rows
     if query.partial:
         query.changed.notify()
     if error is None or producer.cancelled():

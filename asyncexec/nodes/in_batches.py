@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from asyncexec.kernels.grouping import KeyIndex
 from asyncexec.nodes.base import Input, Node, Operator, column_names
-from asyncexec.nodes.scope import Prefetched, Reader, Scope
+from asyncexec.nodes.scope import Offers, Prefetched, Reader, Scope
 from asyncexec.values import types
 from asyncexec.values.batch import Batch, Indices, Vector
 
@@ -76,13 +76,13 @@ class InBatches(Operator):
         async def start_runs() -> None:
             async with (
                 scope.read(self.child) as batches,
-                aclosing(_rebatched(batches, self.rows, max_bytes)) as even_batches,
+                aclosing(rebatched(batches, self.rows, max_bytes)) as even_batches,
             ):
                 async for rows in even_batches:
                     if self.numbered_by is not None:
                         rows = await scope.compute(rows.num_rows, self._numbered, rows)
                     await room.acquire()
-                    run = scope.below(self.body, {self.number: partial(_only, rows)}).prefetch()
+                    run = scope.below(self.body, offer(self.number, rows)).prefetch()
                     running.add(run.task)
                     started.put_nowait(run)
 
@@ -111,11 +111,15 @@ class InBatches(Operator):
         return rows.beside(Batch.of([f"c{width}", f"c{width + 1}"], added, rows.num_rows))
 
 
+def offer(number: int, rows: Batch) -> Offers:
+    return {number: partial(_only, rows)}
+
+
 async def _only(batch: Batch) -> AsyncGenerator[Batch, None]:
     yield batch
 
 
-async def _rebatched(
+async def rebatched(
     batches: AsyncIterator[Batch], max_rows: int, max_bytes: int
 ) -> AsyncGenerator[Batch, None]:
     held: list[Batch] = []

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from asyncexec.nodes.base import Input, Operator
 from asyncexec.nodes.foreign_scan import ForeignScan
-from asyncexec.nodes.scope import Scope
+from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.values import types
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Column
@@ -17,12 +17,16 @@ _LABEL = (Column("_shard", types.TEXT),)
 
 @dataclass(frozen=True)
 class Labelled(Operator):
-    """A scan's rows, with its shard's name before each. Holds nothing."""
+    """A scan's rows, with its shard's name before each. Holds nothing.
+
+    The statements `before` it run first, in turn. If it gives no columns, one row has its status.
+    """
 
     scan: ForeignScan
+    before: Sequence[ForeignScan] = ()
 
     def inputs(self) -> Sequence[Input]:
-        return [Input(self.scan)]
+        return [Input(scan, late=n > 0) for n, scan in enumerate([*self.before, self.scan])]
 
     def column_names(self) -> Sequence[str] | None:
         names = self.scan.column_names()
@@ -32,7 +36,22 @@ class Labelled(Operator):
         return self.scan.details()
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
-        async with scope.read(self.scan) as batches:
+        for statement in self.before:
+            async with scope.read(statement) as batches:
+                async for _ in batches:
+                    pass
+        below, has_status = scope.below(self.scan), False
+        async with Reader(below) as batches:
             async for batch in batches:
-                labels = pa.repeat(self.scan.shard, batch.num_rows)
-                yield Batch(_LABEL, [labels], batch.num_rows).beside(batch)
+                if not (has_status := self.scan.may_write and not batch.columns):
+                    labels = pa.repeat(self.scan.shard, batch.num_rows)
+                    yield Batch(_LABEL, [labels], batch.num_rows).beside(batch)
+        if has_status and below.site.stats.scan is not None:
+            scope.query.reports_status = True
+            yield status_row(self.scan.shard, below.site.stats.scan.status)
+
+
+def status_row(shard: str, status: str) -> Batch:
+    return Batch(
+        (*_LABEL, Column("status", types.TEXT)), [pa.array([shard]), pa.array([status])], 1
+    )

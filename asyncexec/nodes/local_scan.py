@@ -38,6 +38,10 @@ class LocalScan(Operator):
     def waits(self) -> bool:
         return not isinstance(self.source, pa.Table | pa.RecordBatch)
 
+    @property
+    def waits_for_the_caller(self) -> bool:
+        return self.waits
+
     def column_names(self) -> Sequence[str] | None:
         return (
             self.source.schema.names if isinstance(self.source, pa.Table | pa.RecordBatch) else None

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Literal
 
 from asyncexec.catalog.shards import Shard
 from asyncexec.nodes.arguments import InputRows
@@ -12,6 +13,9 @@ from asyncexec.postgres.errand import Description
 from asyncexec.postgres.settings import Settings
 from asyncexec.values.batch import Batch
 
+# It `peeks` if its locks are released at once, and `repeats` a write on a replicated table's copy.
+Effect = Literal["reads", "peeks", "locks", "writes", "repeats"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedScan(ForeignScan):
@@ -20,6 +24,7 @@ class PlannedScan(ForeignScan):
     known: Description
     settings: Settings
     tables: tuple[str, ...] = ()
+    effect: Effect = "reads"
     volatile: bool = False  # it calls a function that may write
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
@@ -36,11 +41,15 @@ class PlannedScan(ForeignScan):
 
     @property
     def may_write(self) -> bool:
-        return False
+        return self.effect not in ("reads", "peeks")
+
+    @property
+    def takes_locks(self) -> bool:
+        return self.effect != "reads"
 
     @property
     def only_reads(self) -> bool:
-        return not self.volatile
+        return not (self.volatile or self.takes_locks)
 
     @property
     def tables_read(self) -> Sequence[str]:
@@ -77,6 +86,14 @@ class PlannedScan(ForeignScan):
 
     def _how_to_run(self, shard: Shard) -> tuple[Settings, Description | None]:
         return self.settings, self.known
+
+    @property
+    def _may_change_rows(self) -> bool:
+        return self.volatile or self.effect in ("writes", "repeats")
+
+    @property
+    def _counts_rows(self) -> bool:
+        return self.effect == "writes"
 
     @property
     def _answers(self) -> bool:

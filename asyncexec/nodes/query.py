@@ -11,18 +11,21 @@ from datetime import UTC, datetime
 from time import perf_counter
 from typing import Any
 
+from asyncexec.catalog.checks import MAX_SECONDS
 from asyncexec.catalog.options import Options
 from asyncexec.catalog.shards import Shard, find_shard
 from asyncexec.errors import ClosedError, Error, QueryTimeout, ShardTimeout, for_the_log, listed
-from asyncexec.nodes.base import Node
+from asyncexec.nodes.base import Node, Operator
 from asyncexec.nodes.foreign_scan import ForeignScan
-from asyncexec.nodes.local_scan import LocalScan
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Reader, Scope
+from asyncexec.nodes.select import Select
 from asyncexec.nodes.sites import Site
+from asyncexec.postgres.commit import Commit, timed_out
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases, Need
 from asyncexec.postgres.pool import Pool
+from asyncexec.postgres.session import Session
 from asyncexec.runtime.memory import Memory, result_too_large
 from asyncexec.runtime.space import Space
 from asyncexec.runtime.spool import Spool
@@ -32,6 +35,7 @@ from asyncexec.storage.file_set import FileSet
 from asyncexec.storage.store import Store
 from asyncexec.values import pools
 from asyncexec.values.batch import Batch
+from asyncexec.values.feed import Feed
 from asyncexec.values.types import Columns
 
 # How long an error that is sure to end the query waits behind the rows that came before it.
@@ -51,6 +55,7 @@ class Environment:
     evaluators: Mapping[str, Shard]  # which may be outside `shards`
     store: Store
     files: dict[str, FileSet]  # those that this call has listed
+    copied: Feed | None = None
 
     def shard_of(self, scan: ForeignScan) -> Shard:
         evaluates = isinstance(scan, PlannedScan) and scan.shard in self.evaluators
@@ -65,6 +70,16 @@ class Deadline:
     @property
     def remaining(self) -> float:
         return max(self._at - perf_counter(), 0)
+
+    def lift(self) -> None:
+        self._at = perf_counter() + MAX_SECONDS
+
+
+def changes_rows(plan: Node) -> bool:
+    """Or locks them. Nothing is known of what a user's node makes up as it runs."""
+    if isinstance(plan, Select):
+        return plan.writes
+    return any(isinstance(s.node, ForeignScan) and s.node.may_write for s in Site.of(plan).walk())
 
 
 class Query:
@@ -81,10 +96,12 @@ class Query:
         args: Sequence[object] = (),
         deadline: Deadline | None = None,
         partial: bool = False,
+        atomic: bool = True,
+        session: Session | None = None,
     ) -> None:
         self.environment = environment
         self.partial = partial
-        self.moment = datetime.now(UTC)
+        self.moment = datetime.now(UTC) if session is None else session.moment
         self._args = args
         self.started_at = self.last_turn_at = perf_counter()
         self.root = Site.of(plan)
@@ -92,7 +109,11 @@ class Query:
         self.columns: Columns | None = None
         self.error: BaseException | None = None
         self.failures: dict[str, Error] = {}
+        self.excused: dict[str, Error] = {}  # failures that took nothing from its rows
         self.affected_rows: int | None = None
+        self.reports_status = False  # its rows say what each shard did
+        # Told how it ended, before its reader is.
+        self.listeners: list[Callable[[BaseException | None], None]] = []
         self.running_scans: Counter[str] = Counter()  # by shard
         self.answered_shards: set[str] = set()
         # The running scans of a partial query that it can do without, and their shards.
@@ -107,9 +128,11 @@ class Query:
         self.output = Spool(self.space, NodeStats("output"), self.changed.notify)
         open_ended = not all(site.built_in for site in sites)
         # Whether the plan can wait for the application's own code.
-        self.aided = open_ended or any(isinstance(s.node, LocalScan) and s.waits for s in sites)
+        self.aided = open_ended or any(
+            isinstance(s.node, Operator) and s.node.waits_for_the_caller for s in sites
+        )
         only_reads = not open_ended and all(scan.only_reads for _, scan in scans)
-        writable = environment.options.writable and not only_reads
+        writable = environment.options.writable and (session is not None or not only_reads)
         # Whether running it again can do no harm.
         self.repeatable = not (self.aided or writable)
         self.leases = Leases(
@@ -121,11 +144,15 @@ class Query:
             query_tasks=self.tasks,
             executor_tasks=environment.tasks,
             on_contention=self.changed.notify,
+            session=session,
         )
         for site, scan in scans:
             site.expected = scan.needs_snapshot and not (self.leases.crowded and site.role.late)
         self.stopped = False
-        self._closed = self._committing = False
+        self._closed = self._draining = False
+        self._atomic = atomic
+        self._deadline = deadline
+        self._commit: Commit | None = None
         self._timers: list[asyncio.TimerHandle] = []
         if deadline is not None:
             self._call_later(deadline.remaining, self._time_out, deadline.timeout)
@@ -161,7 +188,18 @@ class Query:
         """Stop at once. Whoever reads on gets `error`, never a short result."""
         self._stop(error)
         self._closed = True
-        self.output.discard(self.error or error)
+        if self._commit is not None:
+            self._commit.interrupt(error)
+        # What became of a write is known only once its statements have stopped.
+        if self.output.ended or not (self.leases.writes or self._commit):
+            self.output.discard(self.error or error)
+
+    async def finish(self) -> None:
+        """Return when it has ended. The rows that have not been read are spooled."""
+        self._draining = True
+        self.changed.notify()
+        while not self.output.ended:
+            await self.changed.wait()
 
     async def close(self) -> None:
         """Return when nothing of the query is left. If cancelled, the clean-up goes on."""
@@ -194,6 +232,8 @@ class Query:
                 self.leases.strike_off(self.environment.shard_of(below.node).pool)
 
     def _survey(self, scans: list[tuple[Site, ForeignScan]], writable: bool) -> dict[Pool, Need]:
+        plan = self.root.node
+        at_once = isinstance(plan, Select) and plan.commits_at_once and len(scans) == 1
         in_turns = self.environment.options.fetch_size is not None
         needs: dict[Pool, Need] = {}
         for site, scan in scans:
@@ -204,8 +244,11 @@ class Query:
             need.scans += 1
             need.late += site.role.late
             need.repeated |= site.role.repeated
-            need.commits_last |= writable and (scan.may_write or in_turns)
+            need.writes |= writable and scan.takes_locks
+            need.commits_last |= writable and (scan.takes_locks or in_turns) and not at_once
             need.tables.update(scan.tables_read)
+        for need in needs.values() if any(need.writes for need in needs.values()) else ():
+            need.tables.clear()  # a write takes a snapshot for each statement, after its locks
         return needs
 
     async def _drive(self) -> None:
@@ -216,7 +259,9 @@ class Query:
             async for batch in batches:
                 # While another query waits for a connection held here, do not wait for the reader:
                 # it may be the very task that is running that query.
-                while output.backlogged or (output.full and not self.leases.contended):
+                while output.backlogged or (
+                    output.full and not (self._draining or self.leases.contended)
+                ):
                     await self.changed.wait()
                 if self.failures and batch.num_rows and not self._may_yet_answer():
                     self._fail_if_none_answered()  # before a count of nothing can be read
@@ -228,8 +273,6 @@ class Query:
             await write
         await self.tasks.close()
         self._fail_if_none_answered()
-        self._committing = self.leases.writable
-        await self.leases.commit()
 
     def _may_yet_answer(self) -> bool:
         scans = (site.node for site in self.root.walk() if isinstance(site.node, ForeignScan))
@@ -243,7 +286,8 @@ class Query:
         """As in PostgreSQL, a write is made even if a LIMIT never asks for its rows."""
         for site in self.root.walk() if self.leases.writable else ():
             skipped = not site.stats.loops and not site.role.repeated
-            if skipped and isinstance(site.node, ForeignScan) and site.node.may_write:
+            by_hand = isinstance(site.node, ForeignScan) and not isinstance(site.node, PlannedScan)
+            if skipped and by_hand and changes_rows(site.node):
                 async with Reader(Scope(self, site)) as batches:
                     await anext(batches, None)
 
@@ -256,20 +300,47 @@ class Query:
                 await self.changed.wait()
         finally:
             await self.tasks.close()
-            await self.leases.close()
+            await self._end_transactions()
             self.stats.elapsed_seconds = perf_counter() - self.started_at
+            for listener in self.listeners:
+                listener(self.error)
+            if self._closed and self.error is not None:
+                self.output.discard(self.error)
             self.output.end(self.error)
+            self.changed.notify()
         try:
             while self.stats.spilled_bytes and self.output.full and not self._closed:
                 await self.changed.wait()  # unread rows may still be in the file
         finally:
             await self.space.close()
 
+    async def _end_transactions(self) -> None:
+        leases = self.leases
+        participants = leases.participants if leases.writable else {}
+        if self.error is None and leases.commits_later and leases.session is None:
+            self._commit = commit = Commit(participants, atomic=self._atomic)
+            if self._closed:
+                commit.interrupt(ClosedError("the query was stopped before its commit"))
+            elif (deadline := self._deadline) is not None:
+                self._call_later(deadline.remaining, commit.interrupt, timed_out(deadline.timeout))
+            try:
+                await commit.run()
+            except Error as error:
+                self.error = error
+            self.excused.update(commit.unfinished)
+            self._cancel_timers()
+        await leases.close()
+        if self.error is not None:
+            self.error = leases.doubt_after(self.error, participants) or self.error
+
+    def _cancel_timers(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
     def _stop(self, error: BaseException | None) -> None:
         if not self.stopped:
             self.stopped, self.error = True, error
-            for timer in self._timers:
-                timer.cancel()
+            self._cancel_timers()
             self.changed.notify()
 
     def _leave_out_the_slow(self, timeout: float) -> None:
@@ -280,12 +351,10 @@ class Query:
                 self.tasks.cancel([producer])
 
     def _time_out(self, timeout: float) -> None:
-        message, sqlstate = f"the query timed out after {timeout:g} s", "57014"
-        if self._committing:
-            message, sqlstate = f"{message} while committing, so its writes may be kept", "08007"
-        elif awaited := sorted(+self.running_scans):
+        message = f"the query timed out after {timeout:g} s"
+        if awaited := sorted(+self.running_scans):
             message += f", waiting for {listed(awaited)}"
-        self.abort(QueryTimeout(message, sqlstate=sqlstate))
+        self.abort(QueryTimeout(message, sqlstate="57014"))
 
     def _call_later(self, delay: float, callback: Callable[[Any], None], argument: object) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(delay, callback, argument))

@@ -163,6 +163,22 @@ class Scope:
         return await asyncio.to_thread(timed)
 
 
+async def collect(scope: Scope, children: Sequence[Scope]) -> list[Batch]:
+    """Runs them at once, for all the rows of each. The first failure stops the rest."""
+
+    async def read(child: Scope) -> Batch:
+        async with Reader(child) as batches:
+            return Batch.concat([batch async for batch in batches])
+
+    if len(children) == 1:
+        return [await read(children[0])]
+    tasks = [scope.spawn(read(child)) for child in children]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await scope.stop(tasks)
+
+
 class Prefetched:
     """A node that runs in the background, one batch ahead of its reader."""
 

@@ -30,6 +30,8 @@ class Select(Operator):
     args: Sequence[object] | None = None  # those that it was planned for, if any
     left_out: Sequence[str] = ()  # the shards that were down when it was planned
     relies_on: Sequence[str] = ()
+    writes: bool = False  # or locks rows
+    commits_at_once: bool = False  # its one statement is sent with the COMMIT
 
     def inputs(self) -> Sequence[Input]:
         return [Input(node) for node in (self.child, self.guard) if node is not None]

@@ -20,13 +20,15 @@ from asyncexec.planner.bound import (
     Param,
     binding_of,
     bindings,
+    written_table,
 )
 from asyncexec.planner.from_clause import FromClause
 from asyncexec.planner.namespace import Level, bound_column, check_hidden_columns_stay_hidden, use
+from asyncexec.planner.writes import probe
 from asyncexec.sql import names
 from asyncexec.sql.deparse import hole
 from asyncexec.sql.parse import parse
-from asyncexec.sql.tree import Tree, conjuncts, strings, target, transform, unwrap, walk
+from asyncexec.sql.tree import Tree, conjuncts, strings, target, transform, unwrap, walk, without
 
 Ctes = Mapping[str, Cte]
 
@@ -37,6 +39,7 @@ _PLAIN_CLAUSES = (
     "valuesLists",
     "limitCount",
     "limitOffset",
+    *probe.CLAUSES,
 )
 
 
@@ -120,6 +123,13 @@ class Binder:
         bound: Tree = query | {"_block": block}
         if "withClause" in query:
             bound["withClause"], ctes = self._with(query["withClause"], outer, ctes, block)
+        if "source" in query:
+            bound["source"] = {
+                "SelectStmt": self.select(query["source"]["SelectStmt"], None, ctes, None)
+            }
+        if "lockingClause" in query:
+            bound["lockingClause"] = list(map(_locking, query["lockingClause"]))
+            self.bound.locks = True
         if "branches" in query:
             bound["branches"] = [
                 branch
@@ -148,6 +158,8 @@ class Binder:
             if clause in query:
                 grouping = clause == "groupClause"
                 bound[clause] = [self._key(item, level, ctes, grouping) for item in query[clause]]
+        if "source" in query and (routing := probe.routing_condition(bound, written_table(bound))):
+            bound["whereClause"] = routing
 
         block.aggregated |= "groupClause" in query or "havingClause" in query
         block.filters = conjuncts(bound.get("whereClause"))
@@ -276,6 +288,13 @@ def _cte_names(definition: Tree, body: Block | None) -> list[str] | None:
         return None
     given = strings(definition.get("aliascolnames", ()))
     return [*given, *inner[len(given) :]]
+
+
+def _locking(node: Tree) -> Tree:
+    """Its tables become a note, since every other RangeVar here is a common table expression."""
+    fields = node["LockingClause"]
+    aliases = [item["RangeVar"]["relname"] for item in fields.get("lockedRels", ())]
+    return {"LockingClause": without(fields, "lockedRels") | {"_of": aliases}}
 
 
 def _table_name(cast: Tree) -> Tree:

@@ -103,6 +103,7 @@ class Bound:
     volatile: bool = False
     may_write: bool = False  # by a function, if the executor is writable
     needs_search_path: bool = False
+    locks: bool = False
 
 
 def binding_of(node: Tree) -> Binding | None:
@@ -177,6 +178,15 @@ def tables_in(root: object, seen: set[Cte] | None = None) -> Iterator[TableSourc
         elif kind == "RangeVar" and (cte := fields["_cte"]) not in seen:
             seen.add(cte)
             yield from tables_in(cte.body, seen)
+
+
+def written_table(probe: Tree) -> TableSource:
+    source: TableSource = hole_value(probe["fromClause"][0])
+    return source
+
+
+def takes_locks(root: object) -> bool:
+    return any(kind == "LockingClause" for kind, _ in walk(root))
 
 
 def reads_files(hole: Tree) -> bool:

@@ -23,6 +23,7 @@ from asyncexec.planner.places import Places
 from asyncexec.planner.roster import Roster
 from asyncexec.planner.sharing import Sharing
 from asyncexec.planner.writer import Writer
+from asyncexec.planner.writes.statement import template_to_check
 from asyncexec.postgres.errand import Description, Errand, errand
 from asyncexec.postgres.leases import crowded_server
 from asyncexec.sql.deparse import Template, deparse
@@ -82,7 +83,8 @@ class Context:
             self.args = None
 
     async def prepare(self, statement: Tree) -> Description:
-        sql = Writer(self, "check").write(deparse(statement), self.home)
+        template = template_to_check(statement) if "_write" in statement else deparse(statement)
+        sql = Writer(self, "check").write(template, self.home)
         return await self._ask(sql, self.home, 0)
 
     async def describe(
@@ -118,7 +120,7 @@ class Context:
             known=known,
             settings=settings,
             tables=tuple(sorted(writer.tables)),
-            volatile=self.bound.volatile,
+            volatile=self.bound.may_write,
             essential=evaluates,
         )
 
@@ -239,7 +241,8 @@ class Context:
             holds_any_text = self.catalog.database(shard).encoding == "UTF8"
             return sum(shard.name in t.relations for t in tables), not doubts(shard), holds_any_text
 
-        return max((self.shards[name] for name in hosts), key=merit)
+        written = next((table.relations for table in tables if table.written), None) or hosts
+        return max((self.shards[name] for name in hosts if name in written), key=merit)
 
     async def _ask(self, sql: str, shard: Shard, width: int) -> Description:
         key = f"{width} {shard.name}\0{sql}"

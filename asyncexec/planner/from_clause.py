@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from asyncexec.catalog.catalog import Table
@@ -94,7 +95,8 @@ class FromClause:
         path = [fields[part] for part in ("catalogname", "schemaname", "relname") if part in fields]
         alias = fields.get("alias", {})
         name = alias.get("aliasname", path[-1])
-        if len(path) == 1 and (cte := self._ctes.get(path[0])):
+        written = "_written" in fields
+        if len(path) == 1 and not written and (cte := self._ctes.get(path[0])):
             cte.recursive |= cte.body is None
             source = Source(name, self._block, _renamed(cte.names or [], alias))
             reference = {"RangeVar": fields | {"_cte": cte, "_source": source}}
@@ -104,7 +106,8 @@ class FromClause:
         # Two shards' tables of one name may both go without an alias.
         unique = name if alias or len(path) == 1 else self._unused_alias(name)
         table = self._binder.find_table(path)
-        if sample is None and self._binder.expands(table):
+        table = replace(table, written=True) if written else table
+        if sample is None and not written and self._binder.expands(table):
             query = parse(drift.view_query(table), generated=True)[0]["SelectStmt"]
             with self._binder.inside_view(table):
                 query = self._binder.select(query, None, {}, self._block)

@@ -49,6 +49,11 @@ class Places:
         # By identity, with the tree to keep that its own. Without it, time doubles with each level.
         self._known: dict[tuple[int, str], tuple[Tree, Place | None]] = {}
 
+    def forget(self) -> None:
+        """After the body of a common table expression has been replaced."""
+        self._ctes.clear()
+        self._known.clear()
+
     def of_query(self, query: Tree) -> Place | None:
         place = self.of_body(query)
         if "_partial" in query:

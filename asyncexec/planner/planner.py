@@ -13,17 +13,19 @@ from asyncexec.catalog.catalog import Catalog, NotRead
 from asyncexec.catalog.health import Spare
 from asyncexec.catalog.inquiries import Contacts
 from asyncexec.catalog.shards import Shard, Shards, find_shard
-from asyncexec.errors import Error, UnsupportedError
+from asyncexec.errors import Error, PlanError, UnsupportedError
 from asyncexec.nodes.select import Select
 from asyncexec.planner import collations, drift, tenants
 from asyncexec.planner.binder import bind
-from asyncexec.planner.bound import SHARD, Bound
+from asyncexec.planner.bound import SHARD, Bound, written_table
 from asyncexec.planner.context import Context
 from asyncexec.planner.guards import guard
 from asyncexec.planner.reduce import RULES, Reducer
 from asyncexec.planner.statements import Parsed, read_statement
 from asyncexec.planner.survey import Attempt, Findings, Relisted, Survey
 from asyncexec.planner.turns import give_a_turn
+from asyncexec.planner.writes import refusals
+from asyncexec.planner.writes.plan import can_commit_at_once, plan_write
 from asyncexec.postgres.errand import Description
 from asyncexec.postgres.pool import Pool
 from asyncexec.runtime.tasks import together
@@ -234,6 +236,8 @@ class Planner:
         self, entry: _Entry, findings: Findings, args: Sequence[object], attempt: Attempt
     ) -> Planned:
         catalog, shards, roster = entry.survey.catalog, entry.survey.shards, findings.roster
+        if attempt.partial and entry.parsed.writes:
+            raise PlanError("a statement that writes or locks rows cannot be partial")
         left_out = roster.left_out if attempt.partial else ()
         bound = bind(entry.parsed.query, catalog, shards, roster.tables, left_out=left_out)
         await give_a_turn(len(shards))
@@ -247,6 +251,8 @@ class Planner:
             disabled.update(set(RULES) - {"push_down_filters", "fuse_schemas", "filter_files"})
         context = Context(catalog, roster, bound, disabled, entry.descriptions, args, attempt)
         async with self._shards.health.watching(roster.spares):
+            if is_write := "_write" in bound.query:
+                refusals.check_table(context, bound.query)
             await context.check()
             isolated = context.options.isolated
             if isolated is None and self._shards.are_tenants:
@@ -258,14 +264,21 @@ class Planner:
                     hint=f'If it reads no sharded table, list "{name}" in trusted_functions '
                     "or declare it IMMUTABLE.",
                 )
-            piece = await Reducer(context).plan(bound.query, context.columns)
+            reducer = Reducer(context)
+            if is_write:
+                # The written table is bound after those of WITH and of an INSERT's rows.
+                kept = findings.kept[bound.tables.index(written_table(bound.query))]
+                narrowed = entry.survey.shards is not catalog.all_shards or kept is not None
+                node = await plan_write(context, reducer.plan, narrowed=narrowed)
+            else:
+                node = (await reducer.plan(bound.query, context.columns)).node
             await collations.check_defaults(context)
         read = {
             shard for source in bound.tables if source.sharded for shard in source.table.relations
         }
         prunes = any(keep is not None for keep in findings.kept)
         plan = Select(
-            context.sharing.enclose(piece.node),
+            context.sharing.enclose(node),
             [column.name for column in context.columns],
             len(context.parameters),
             [
@@ -277,6 +290,8 @@ class Planner:
             [view.name for view in bound.views],
             left_out=list(findings.failures),
             relies_on=sorted(context.relied_on),
+            writes=entry.parsed.writes,
+            commits_at_once=is_write and can_commit_at_once(bound.query, node),
         )
         chosen = frozenset(spare.shard.pool for spare in roster.spares)
         if attempt.partial:
@@ -286,7 +301,7 @@ class Planner:
             entry.parsed,
             shards,
             catalog.made_at,
-            () if bound.volatile else roster.spares,
+            () if bound.volatile or entry.parsed.writes else roster.spares,
             frozenset(spare.shard.name for spare in roster.spares),
             chosen - self._shards.health.distrusted,
             bound.may_write and context.options.writable,

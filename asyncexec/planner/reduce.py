@@ -21,6 +21,7 @@ from asyncexec.planner.bound import (
     is_closed,
     signature,
     tables_in,
+    takes_locks,
 )
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.files.isolated import sent_to_tenants
@@ -52,6 +53,7 @@ from asyncexec.planner.rules.run_on_each import run_on_each
 from asyncexec.planner.rules.split_aggregates import for_a_server, split_aggregates
 from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Piece, Writer
+from asyncexec.planner.writes.locking import lock_rows, with_inner_locks_taken
 from asyncexec.runtime.tasks import together
 from asyncexec.sql.deparse import deparse
 from asyncexec.sql.tree import Tree, conjunction, select, transform, walk, without
@@ -113,6 +115,8 @@ class Reducer:
         """An equivalent query that the evaluator can run. Unless `final`, it will have to."""
         query = without_unused_ctes(query)
         context = self._context
+        if context.bound.locks and takes_locks(query):
+            return await self._reduce_locking(query, final, outermost)
         if not is_closed(query) or not (final or context.needs_shards(query)):
             return await self._reduce_parts(query, outermost)
         if context.options.files and (done := await self._reduce_files(query, final, outermost)):
@@ -148,6 +152,21 @@ class Reducer:
                 hint="List its columns instead of *, and use no anonymous row outside a subquery.",
             )
         return await self._reduce_parts(query, outermost)
+
+    async def _reduce_locking(self, query: Tree, final: bool, outermost: bool) -> Tree:
+        """No other rule may see a locking clause, which it would lose."""
+        context = self._context
+        if done := await route(context, self._candidate(query, outermost)):
+            return done
+        if "lockingClause" not in query:
+            unlocked = await with_inner_locks_taken(context, query, self.plan)
+            return await self._reduce(unlocked, final=final, outermost=outermost)
+        piece, finish = await lock_rows(context, query, self.plan)
+        if finish is None:
+            return as_query(piece, query["_block"].names)
+        if done := await self._finish(piece, finish, "only a server can order its rows", final):
+            return done
+        raise UnsupportedError("the rows that this query locks cannot be sent to be ordered")
 
     async def _reduce_files(self, query: Tree, final: bool, outermost: bool) -> Tree | None:
         """None unless it is for the rules that know of files."""

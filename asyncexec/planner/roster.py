@@ -24,7 +24,7 @@ class Roster:
 
 
 def is_anywhere(table: Table) -> bool:
-    return table.replicated and not table.named_shard
+    return table.replicated and not (table.named_shard or table.written)
 
 
 def needed_shards(bound: Bound, kept: Sequence[Kept]) -> set[str]:
@@ -67,10 +67,10 @@ def draw_up(
         elif whole.relations and not live[position].relations:
             gone = wanted.relations or any(n in down for n in wanted.unread)
             # With every shard pruned, any one gives the right nothing.
-            host = host_of(None if gone or whole.named_shard else whole)
+            stands_in = not whole.written and (bool(gone) or whole.named_shard)
+            host = host_of(None if stands_in else whole)
             relation = whole.relations.get(host) or next(iter(whole.holders))
-            vacant = bool(gone) or whole.named_shard
-            live[position] = replace(live[position], relations={host: relation}, vacant=vacant)
+            live[position] = replace(live[position], relations={host: relation}, vacant=stands_in)
     host_of(None)
     hosts = [*working]
     evaluator = catalog.options.evaluator

@@ -1,18 +1,21 @@
-"""Tells a query from the statements that the planner does not take."""
+"""Tells queries and writes from the statements that the planner does not take."""
 
 from typing import NamedTuple
 
 from asyncexec.errors import PlanError, UnsupportedError
+from asyncexec.planner.writes import probe
 from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import Tree, unwrap, walk
 
-_WRITES = frozenset({"InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "LockingClause"})
+_WRITES = probe.KINDS | {"MergeStmt"}
+_OTHERWISE = "each() runs any statement on every shard, and a ForeignScan runs it on one."
 
 
 class Parsed(NamedTuple):
-    query: Tree
+    query: Tree  # for a write, its probe
     explain: bool = False
     analyze: bool = False
+    writes: bool = False  # or locks rows
 
 
 def read_statement(sql: str, *, writable: bool) -> Parsed:
@@ -29,20 +32,38 @@ def read_statement(sql: str, *, writable: bool) -> Parsed:
     if explain:
         analyze = _analyzes(fields.get("options", []))
         kind, fields = unwrap(fields["query"])
-    nested = (k in _WRITES or "intoClause" in f for k, f in walk({kind: fields}))
-    if kind == "SelectStmt" and not any(nested):
+    inner = {k for k, _ in walk(fields)}
+    creates = any("intoClause" in f for _, f in walk({kind: fields}))
+    if kind == "SelectStmt" and not (creates or inner & {*_WRITES, "LockingClause"}):
         return Parsed(fields, explain, analyze)
-    if writable or kind == "VariableShowStmt":
-        raise UnsupportedError(
-            "only a query can be planned over the shards",
-            sqlstate="0A000",
-            hint="each() runs any statement on every shard, and a ForeignScan runs it on one.",
+    if not writable and kind != "VariableShowStmt":
+        raise PlanError(
+            "this statement is not a plain query, and the executor is read-only",
+            sqlstate="25006",
+            hint="Connect with writable=True.",
         )
-    raise PlanError(
-        "this statement is not a plain query, and the executor is read-only",
-        sqlstate="25006",
-        hint="Connect with writable=True, and run it with each() or a ForeignScan.",
+    if kind == "TransactionStmt":
+        raise _refusal(
+            "the executor manages transactions", "Use `async with executor.transaction()`."
+        )
+    loads = (
+        fields.get("is_from")
+        and "attlist" in fields
+        and not fields.keys() & {"filename", "options"}
     )
+    if creates or kind not in {"SelectStmt", *probe.KINDS} or (kind == "CopyStmt" and not loads):
+        raise _refusal("only SELECT, INSERT, UPDATE and DELETE can be planned over the shards")
+    if inner & _WRITES:
+        raise _refusal(
+            "a data-modifying statement in WITH cannot be planned over the shards",
+            f"Run its parts one by one in a transaction. {_OTHERWISE}",
+        )
+    query = fields if kind == "SelectStmt" else probe.probe_of(kind, fields)
+    return Parsed(query, explain, analyze, writes=True)
+
+
+def _refusal(message: str, hint: str = _OTHERWISE) -> UnsupportedError:
+    return UnsupportedError(message, sqlstate="0A000", hint=hint)
 
 
 def _analyzes(options: list[Tree]) -> bool:

@@ -11,7 +11,7 @@ def refuse_mixing(bound: Bound, places: Places) -> None:
     for kind, query in [("SelectStmt", bound.query), *walk(bound.query)]:
         if kind != "SelectStmt" or "branches" in query:
             continue
-        clauses = without(query, "withClause")
+        clauses = without(query, "withClause", "source")
         parts = [
             {kind: fields}
             for kind, fields in walk(clauses, lambda kind, _: kind != "SelectStmt")

@@ -67,6 +67,28 @@ class Matches(NamedTuple):
     piece: Piece
 
 
+class Written(NamedTuple):
+    """The name of the table that a statement writes."""
+
+    source: TableSource
+
+
+class Unchanged(NamedTuple):
+    """A value that fails to parse once the table has gained a column."""
+
+    source: TableSource
+
+
+class ShardName(NamedTuple):
+    """The `_shard` of a table; or with none, the name of the shard that runs the statement."""
+
+    source: TableSource | None
+
+
+class TypeName(NamedTuple):
+    type: PgType
+
+
 class Writer:
     """Writes one statement, and collects its arguments.
 
@@ -119,6 +141,21 @@ class Writer:
                 case OuterValue(_, pg_type):
                     name = self.type_name(pg_type, shard)
                     return f"CAST((SELECT NULL::{name}{_collate(pg_type)}) AS {name})"
+                case Written(source):
+                    self.reads_own_rows = True
+                    relation = source.table.relations[shard.name]
+                    self.tables.add(name := quote.qualified(relation.schema, relation.name))
+                    return name
+                case Unchanged(source):
+                    return _null_row(source.table.relations[shard.name])
+                case ShardName(source):
+                    table = source and source.table
+                    holder = table.holders[table.relations[shard.name]] if table else shard.name
+                    return f"{quote.literal(holder)}::text"
+                case TypeName(pg_type):
+                    return self._carried(pg_type, shard)
+                case InputRows():
+                    return self._argument(held, types.INT8, shard)
                 case Param(number) if self._purpose == "check":
                     return f"${number}"
                 case Param(number):
@@ -190,9 +227,7 @@ class Writer:
             scan += self.write(source.sample, shard)
         if source.read_whole and self._purpose == "run":
             # Costs nothing to run, and fails to parse once the table has gained a column.
-            scan += (
-                f" WHERE true OR ROW({', '.join(['NULL'] * len(relation.columns))})::{name} IS NULL"
-            )
+            scan += f" WHERE true OR {_null_row(relation)} IS NULL"
         return f"({_select(values)} FROM {scan})"
 
     def _stand_in(
@@ -257,6 +292,11 @@ class Writer:
             )
             joins += f" LEFT JOIN ({grouped}) m{which} ON n{which} = {number}"
         return f"(SELECT * FROM {self._input(held.rows, shard)} r{joins} ORDER BY {position})"
+
+
+def _null_row(relation: Relation) -> str:
+    nulls = ", ".join(["NULL"] * len(relation.columns))
+    return f"ROW({nulls})::{quote.qualified(relation.schema, relation.name)}"
 
 
 def _is_offered(columns: Mapping[str, Attribute], relation: Relation | None, name: str) -> bool:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from asyncexec.postgres import messages
 from asyncexec.postgres.driver import Backend
@@ -32,6 +33,14 @@ class Statement:
     collations_known: bool
 
 
+class Facts(NamedTuple):
+    """What a two-phase commit must know of a database."""
+
+    database: str
+    max_prepared: int
+    has_decisions: bool
+
+
 class Connection:
     """A pooler announces a made-up process id, so the first flight asks for the real one.
 
@@ -45,6 +54,7 @@ class Connection:
         self._kept_chars = 0
         self._closings: list[bytes] = []
         self._portal_numbers = count()
+        self.facts: Facts | None = None
         self.is_direct = False  # known to have no pooler
         self.is_pooled = not 0 < backend.announced_pid <= _LARGEST_PID  # believed to have one
         self.wire.send(Flight([Step(_ASK_PID)], self._learn_pid))

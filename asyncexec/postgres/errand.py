@@ -50,7 +50,7 @@ class Errand:
             settings = [Step(set_locally(self._settings))] if self._settings else []
             for step in steps:
                 step.rows.clear()
-            flight = await transaction.send([*settings, *steps])
+            flight = await transaction.send([*settings, *steps], undone=transaction.is_writable)
             try:
                 await flight.done
             finally:
@@ -86,7 +86,7 @@ class Errand:
 
 @asynccontextmanager
 async def errand(pool: Pool, shard: str, settings: Settings, tasks: Tasks) -> AsyncIterator[Errand]:
-    leases = Leases.for_one_read(pool, shard, tasks)
+    leases = Leases.for_one_statement(pool, shard, tasks, lent=True)
     lease = leases.claim(pool, shard)
     try:
         retries = Retries(leases, lease, shard, None)

@@ -1,11 +1,15 @@
 """Turns what went wrong on a connection into the errors that users see."""
 
-from asyncexec.errors import ShardError, ShardUnavailable
+from asyncexec.errors import LockTimeout, ShardError, ShardUnavailable
 from asyncexec.postgres.driver import ServerRefusal
 from asyncexec.postgres.flight import Flight
 from asyncexec.postgres.pool import Pool
 
-_READ_ONLY_HINT = "The executor is read-only; connect with writable=True to write."
+_HINTS = {
+    "25006": "The executor is read-only; connect with writable=True to write.",
+    "25001": "Run it with each(…, atomic=False), outside a transaction.",
+}
+_LOCK_HINT = "It may be in a deadlock with another shard. The setting lock_timeout limits the wait."
 
 
 def connect_failure(cause: Exception, pool: Pool, shard: str, sql: str | None) -> ShardUnavailable:
@@ -24,12 +28,16 @@ def flight_failure(flight: Flight, shard: str, sql: str) -> ShardError | None:
         )
     fields = flight.error.fields
     error_class = ShardError if flight.lost is None else ShardUnavailable
+    hint = fields.get("H") or _HINTS.get(flight.error.sqlstate)
+    # NOWAIT has the same code, and the message may be in any language.
+    if flight.error.sqlstate == "55P03" and fields.get("R") == "ProcessInterrupts":
+        error_class, hint = LockTimeout, _LOCK_HINT
     return error_class(
         fields.get("M", "unknown error"),
         sqlstate=flight.error.sqlstate,
         shard=shard,
         sql=sql,
         detail=fields.get("D"),
-        hint=fields.get("H") or (_READ_ONLY_HINT if flight.error.sqlstate == "25006" else None),
+        hint=hint,
         position=int(fields["P"]) if "P" in fields else None,
     )

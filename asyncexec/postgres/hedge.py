@@ -28,6 +28,7 @@ class Race:
     """`after` is in seconds; True leaves it to the statement's recent times on this database."""
 
     affected_rows = 0
+    tag = b""
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from asyncexec.errors import Error
 from asyncexec.postgres.breaker import is_transient
 from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.endpoint import Endpoint
-from asyncexec.postgres.flight import Flight
+from asyncexec.postgres.flight import Flight, Step
 from asyncexec.postgres.locks import TableLocks
 from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.pooler.crowd import crowd
@@ -31,6 +31,7 @@ class Owner(Protocol):
     writable: bool
     writes: bool
     aided: bool
+    begin: bytes | None
 
     def on_contention(self) -> None: ...
 
@@ -55,6 +56,7 @@ class Lease:
         self.awaits_slot = False
         self.unawaited = False  # its query may end before it has been returned
         self.answered = False  # known once it has been returned
+        self.last_word: tuple[Flight, Step] | None = None  # likewise
         self.claims = 0
         self.quiet_since = perf_counter()
         self.contention = Signal()
@@ -66,7 +68,7 @@ class Lease:
         self._tables = tables
         self._open_error: BaseException | None = None
         self._deadline: asyncio.TimerHandle | None = None
-        self._changed = Signal()
+        self.changed = Signal()
 
     @property
     def idle_seconds(self) -> float:
@@ -75,6 +77,17 @@ class Lease:
             self._transaction and not self._transaction.quiet
         )
         return 0.0 if busy else perf_counter() - self.quiet_since
+
+    @property
+    def current(self) -> Transaction | None:
+        return self._transaction
+
+    @property
+    def seconds_to_stop(self) -> float:
+        assert self._transaction is not None
+        return (
+            _STOP_SECONDS + _STOP_ROUND_TRIPS * self._transaction.connection.wire.round_trip_seconds
+        )
 
     @property
     def contended(self) -> bool:
@@ -97,6 +110,8 @@ class Lease:
         self.claims -= 1
         if not self.claims:
             self._try_to_return()
+        else:
+            self.changed.notify()
 
     def request(self) -> None:
         if not self.requested:
@@ -106,7 +121,7 @@ class Lease:
     async def take_place(self) -> None:
         self.request()
         while not self.granted:
-            await self._changed.wait()
+            await self.changed.wait()
 
     async def transaction(self) -> Transaction:
         """Raises whatever connecting raised."""
@@ -119,7 +134,7 @@ class Lease:
                 self._opening = self._tasks.spawn(self._open(), "connect")
                 self._opening.add_done_callback(self._opened)
             if self._transaction is None:
-                await self._changed.wait()
+                await self.changed.wait()
         return self._transaction
 
     def forget_failure(self, cause: BaseException) -> None:
@@ -136,25 +151,10 @@ class Lease:
                 self._endpoint.doubt_idle()
         return lost.was_idle
 
-    async def commit(self) -> Flight | None:
-        """Once no scan is left. If this is cancelled, so is the COMMIT."""
-        transaction = self._transaction
-        if transaction is None:
-            return None
-        while not transaction.quiet:
-            await self._changed.wait()
-        flight = transaction.commit()
-        if flight is not None:
-            try:
-                await flight.done
-            finally:
-                transaction.abandon(flight)
-        return flight
-
     def on_granted(self) -> None:
         self.granted = True
         self.quiet_since = perf_counter()
-        self._changed.notify()
+        self.changed.notify()
 
     def on_contention(self) -> None:
         if self._transaction is not None:
@@ -210,6 +210,7 @@ class Lease:
             tasks=self._tasks,
             on_quiet=self._try_to_return,
             locks=TableLocks.of(self._tables, self.pool.cannot_lock) if self.shared else None,
+            begin=self.owner.begin,
         )
         self._transaction.was_idle = was_idle
 
@@ -227,7 +228,7 @@ class Lease:
         transaction.give_up()
 
     def _try_to_return(self) -> None:
-        self._changed.notify()
+        self.changed.notify()
         self.quiet_since = perf_counter()
         if self.claims or self.returned.done():
             return
@@ -238,12 +239,8 @@ class Lease:
         if transaction is not None:
             if not transaction.quiet:
                 if self._deadline is None:
-                    round_trip = transaction.connection.wire.round_trip_seconds
                     self._deadline = asyncio.get_running_loop().call_later(
-                        _STOP_SECONDS + _STOP_ROUND_TRIPS * round_trip,
-                        self._give_up,
-                        transaction,
-                        perf_counter(),
+                        self.seconds_to_stop, self._give_up, transaction, perf_counter()
                     )
                 return
             # Nobody waits for the end of a read: the next lease's flight queues behind it.
@@ -251,6 +248,7 @@ class Lease:
             self._endpoint.keep(transaction.connection)
             # A cycle left here would be the garbage collector's work, for every scan.
             self.answered, self._transaction = transaction.answered, None
+            self.last_word = transaction.last_word
         self.release_slot()
         self.pool.release(self)
         if self._deadline is not None:

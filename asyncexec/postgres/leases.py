@@ -16,14 +16,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import TYPE_CHECKING
 
-from asyncexec.errors import ResourceError, ShardError
-from asyncexec.postgres.failures import flight_failure
+from asyncexec.errors import ResourceError, UnknownOutcome
+from asyncexec.postgres import messages
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.server import Server
 from asyncexec.runtime.tasks import Tasks
 
+if TYPE_CHECKING:
+    from asyncexec.postgres.session import Session
+
+_BEGIN_AS_THE_SERVER_DOES = messages.command("BEGIN")
 _DEADLOCK_CHECK_SECONDS = 0.2
 # A plan that waits this long for the application may be waiting for the very query that it blocks.
 _SUSPECT_SECONDS = 2.0
@@ -31,6 +36,8 @@ _SURER_FOR_A_HOST = 15  # times longer, since it has no spare connection and the
 
 # The query whose plan is running this code: a user's node may run a query of its own.
 _enclosing: ContextVar[Leases | None] = ContextVar("asyncexec enclosing query", default=None)
+# The user's transaction for which a statement is being planned.
+LENDER: ContextVar[Session | None] = ContextVar("asyncexec transaction", default=None)
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Need:
     scans: int = 0
     late: int = 0  # of those, how many start only after other work
     repeated: bool = False
+    writes: bool = False  # or locks rows
     commits_last: bool = False  # its work is kept only if the whole query succeeds
     asides: bool = False  # it also has statements that read no table
     tables: set[str] = field(default_factory=set)
@@ -60,7 +68,7 @@ def crowded_server(pools: Iterable[Pool]) -> Server | None:
     return next((server for server, n in counts.items() if server and n > server.limit), None)
 
 
-def _too_crowded(server: Server) -> ResourceError:
+def too_crowded(server: Server) -> ResourceError:
     return ResourceError(
         f"this query must keep a transaction open in more databases of {server.name} "
         f"than host_connections ({server.limit}) allows",
@@ -72,7 +80,8 @@ def _too_crowded(server: Server) -> ResourceError:
 class Leases:
     """`open_ended` is for a plan with a user's node, which may scan anything at any time.
 
-    `aided` is for one that can wait for the application's own code.
+    `aided` is for one that can wait for the application's own code. A statement of a `session`
+    borrows that transaction's leases.
     """
 
     def __init__(
@@ -86,22 +95,32 @@ class Leases:
         query_tasks: Tasks,
         executor_tasks: Tasks,
         on_contention: Callable[[], None],
+        session: Session | None = None,
     ) -> None:
         self.writable = writable
+        self.session = session
         # Whatever else turns out to write is refused by a replica, and loses nothing.
-        self.writes = writable and any(need.commits_last for need in needs.values())
+        self.writes = writable and any(need.writes or need.commits_last for need in needs.values())
+        # A write that waited for a row must go on with the new one, as in READ COMMITTED.
+        self.begin = _BEGIN_AS_THE_SERVER_DOES if self.writes else None
         self.aided = aided
         self.on_contention = on_contention
-        self.holds = open_ended or any(
-            need.repeated or need.commits_last or (need.shared and (need.late or writable))
-            for need in needs.values()
+        self.holds = session is None and (
+            open_ended
+            or (writable and len(needs) > 1)
+            or any(
+                need.repeated or need.commits_last or (need.shared and (need.late or writable))
+                for need in needs.values()
+            )
         )
         # Then it cannot hold, and may visit each database only once.
         self.crowded = crowded_server(needs or all_pools()) if self.holds else None
         if self.crowded is not None:
             if self.writes or (writable and not needs):
-                raise _too_crowded(self.crowded)
+                raise too_crowded(self.crowded)
             self.holds = False
+        # Else a statement that may write is sent together with its COMMIT.
+        self.commits_later = writable and (self.holds or session is not None)
         self._needs = dict(needs)
         self._asides: set[Lease] = set()
         self._all_pools = all_pools
@@ -115,7 +134,7 @@ class Leases:
         self._parent = _enclosing.get()
         if self._parent is not None:
             self._parent._nested.add(self)
-        for pool, need in needs.items():
+        for pool, need in needs.items() if session is None else ():
             if self.holds:
                 shared = need.shared or need.asides or open_ended
                 self._add(pool, shared=shared, claims=need.scans or 1)
@@ -123,17 +142,32 @@ class Leases:
                 self._add(pool, shared=need.shared or open_ended, claims=claims)
 
     @classmethod
-    def for_one_read(cls, pool: Pool, shard: str, tasks: Tasks) -> Leases:
+    def for_one_statement(
+        cls, pool: Pool, shard: str, tasks: Tasks, *, writes: bool = False, lent: bool = False
+    ) -> Leases:
+        """If it may be `lent`, it uses the connection that the current transaction has there."""
+        session = LENDER.get() if lent else None
         return cls(
-            {pool: Need(shard, scans=1)},
+            {pool: Need(shard, scans=1, writes=writes)},
             open_ended=False,
             aided=False,
-            writable=False,
+            writable=writes,
             all_pools=tuple,
             query_tasks=tasks,
             executor_tasks=tasks,
             on_contention=lambda: None,
+            session=session if session and session.lend_if_held(pool) else None,
         )
+
+    @property
+    def spans_databases(self) -> bool:
+        return self.session.spans_databases if self.session else self.holds and len(self._needs) > 1
+
+    @property
+    def participants(self) -> dict[Lease, str]:
+        """Its own leases that may have something to commit, each with the name of a shard."""
+        own = ((self._leases.get(pool), need.shard) for pool, need in self._needs.items())
+        return {lease: shard for lease, shard in own if lease and lease.owner is self}
 
     def enclose(self) -> None:
         """Call in the query's root task, so that queries run from inside its plan know of it."""
@@ -150,9 +184,13 @@ class Leases:
     def claim(self, pool: Pool, shard: str) -> Lease:
         """The lease for a scan that is starting, which must `drop` it."""
         known = self._leases.get(pool)
+        if self.session is not None:
+            lease = self.session.lend(pool, shard)
+            lease.claim()
+            return lease
         if self.crowded and (known is None or known.returned.done()):
             if known is not None and known.answered:
-                raise _too_crowded(self.crowded)
+                raise too_crowded(self.crowded)
             self._add(pool, shared=True, claims=0)
         elif known is None:
             # A scan that a user's node made up. With no place taken yet, order can still be kept.
@@ -168,7 +206,11 @@ class Leases:
         if self.holds:
             lease = self._leases[pool]
         else:
-            lease = self._borrow(pool) or Lease(pool, self, self._executor_tasks, shared=False)
+            lent = self.session.lend_if_held(pool) if self.session else self._borrow(pool)
+            if lent is not None and self.session is not None:
+                lent.claim()
+                return lent
+            lease = lent or Lease(pool, self, self._executor_tasks, shared=False)
             self._asides.add(lease)
             lease.returned.add_done_callback(lambda _: self._asides.discard(lease))
         lease.claim()
@@ -181,6 +223,9 @@ class Leases:
             self._leases[pool].drop()
 
     async def wait_for_place(self, lease: Lease) -> None:
+        if self.session is not None and lease.owner is self.session:
+            await self.session.wait_for_place(lease)
+            return
         if not self.holds:
             lease.request()
             if not lease.granted:
@@ -218,23 +263,24 @@ class Leases:
                 lease.awaits_slot = False
                 lease.pool.note_wait(since)
 
-    async def commit(self) -> None:
-        """Call when the query has succeeded and none of its scans is running."""
-        if not (self.writable and self.holds):
-            return
-        commits = {
-            self._needs[pool].shard: self._query_tasks.spawn(lease.commit(), "commit")
-            for pool, lease in self._leases.items()
-            if pool in self._needs
-        }
-        if commits:
-            await asyncio.wait(commits.values())
-        for shard, commit in commits.items():
-            if (flight := commit.result()) is not None:
-                if failure := flight_failure(flight, shard, "COMMIT"):
-                    raise failure
-                if flight.steps[0].tag != b"COMMIT":
-                    raise ShardError("the transaction was rolled back", shard=shard, sql="COMMIT")
+    def doubt_after(
+        self, error: BaseException, leases: Mapping[Lease, str]
+    ) -> UnknownOutcome | None:
+        """For a query that failed, once it is closed: a COMMIT may have gone with a statement."""
+        for lease, shard in leases.items() if self.writes and not self.commits_later else ():
+            if lease.last_word is not None:
+                flight, commit = lease.last_word
+                if commit.tag == b"COMMIT":
+                    return UnknownOutcome(
+                        "the write is committed, but its result was lost",
+                        sqlstate="08007",
+                        shard=shard,
+                        detail=getattr(error, "message", None),
+                    )
+                failed_sooner = flight.error is not None and flight.error.step is not commit
+                if flight.lost is not None and not failed_sooner:
+                    return UnknownOutcome.of(shard, error)
+        return None
 
     async def close(self) -> None:
         if self._parent is not None:
@@ -287,7 +333,7 @@ class Leases:
                     by_server[server].append(lease)
             for server in sorted(by_server, key=lambda server: server.name):
                 if len(by_server[server]) > server.limit:
-                    raise _too_crowded(server)
+                    raise too_crowded(server)
                 await self.take_slots(server, by_server[server])
 
     async def _take_place(self, lease: Lease, *, in_order: bool) -> None:

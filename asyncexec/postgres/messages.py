@@ -15,8 +15,9 @@ NO_DATA = ord("n")
 COMMAND_COMPLETE = ord("C")
 EMPTY_QUERY = ord("I")
 PORTAL_SUSPENDED = ord("s")
-# Parse, Bind and Close complete; and notices, notifications and settings, which come at any time.
-UNREMARKABLE = frozenset(b"123NAS")
+# Parse, Bind and Close complete; the start of a COPY, whose data is on its way already; and
+# notices, notifications and settings, which come at any time.
+UNREMARKABLE = frozenset(b"123GNAS")
 
 SYNC = b"S\0\0\0\4"
 FLUSH = b"H\0\0\0\4"
@@ -24,6 +25,7 @@ FLUSH = b"H\0\0\0\4"
 MAX_PARAMETERS = 65_535
 # The server drops the connection at a message of 1 GiB.
 MAX_MESSAGE_BYTES = (1 << 30) - 1024
+_COPY_MESSAGE_BYTES = 256 << 10
 
 _int16 = struct.Struct("!H").pack
 _int32 = struct.Struct("!i").pack
@@ -94,6 +96,14 @@ def command(
 ) -> bytes:
     """Run a statement without keeping it. Its rows come as text."""
     return parse(b"", sql, parameter_oids) + bind(b"", b"", parameters) + execute(b"")
+
+
+def copy_data(data: bytes) -> bytes:
+    """All the data of the COPY that was just executed. After an error the server ignores it."""
+    view, step = memoryview(data), _COPY_MESSAGE_BYTES
+    pieces = (view[start : start + step] for start in range(0, len(data), step))
+    parts = (part for piece in pieces for part in (b"d", _int32(len(piece) + 4), piece))
+    return b"".join([*parts, _message(b"c", b"")])
 
 
 def read_error(body: bytes) -> dict[str, str]:

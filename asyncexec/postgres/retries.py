@@ -89,7 +89,7 @@ class Retries:
                 return
             raise error
         # A lone statement that may write is sent with its COMMIT, so its outcome is not known.
-        if leases.writable and (transaction.answered or not leases.holds):
+        if leases.writable and (transaction.answered or not leases.commits_later):
             raise error
         if transaction.answered:
             raise SnapshotLost(

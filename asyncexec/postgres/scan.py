@@ -18,7 +18,7 @@ from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.pooler.reparse import Reparse
 from asyncexec.postgres.retries import Retries, may_pass
-from asyncexec.postgres.settings import Settings, set_locally
+from asyncexec.postgres.settings import Settings, limit_lock_waits, set_locally
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime import timeline
 from asyncexec.runtime.stats import ScanStats
@@ -42,7 +42,10 @@ class Request:
     prefetch: int = 0
     max_rows: int = 0  # of a streamed statement; 0 is all
     compared: bool = False  # a node above needs to know its collations
-    writes: bool = False  # it must not commit before the query has succeeded
+    writes: bool = False  # or locks rows; it runs to its end
+    may_write: bool = False  # so its database takes part in the commit if it did
+    undone: bool = False
+    data: bytes = b""  # of a COPY
     describe_only: bool = False  # only its columns are wanted
     drains: bool = False  # nobody reads its rows before the last has come
     known: Description | None = None  # which saves asking the server, and which it must confirm
@@ -59,6 +62,7 @@ class Scan:
         self, request: Request, leases: Leases, lease: Lease, spool: Destination, stats: ScanStats
     ) -> None:
         self.affected_rows = 0
+        self.tag = b""
         self._request = request
         self._leases = leases
         self._lease = lease
@@ -148,7 +152,12 @@ class Scan:
                 if questions:
                     await self._fly(questions)
                 batcher.describe(statement.fields or ())
-            elif request.fetch_size is None or request.writes or not statement.returns_rows:
+            elif (
+                request.fetch_size is None
+                or request.writes
+                or request.undone
+                or not statement.returns_rows
+            ):
                 await self._stream(statement, values, batcher, questions)
             else:
                 await self._fetch(statement, values, batcher, questions, request.fetch_size)
@@ -257,11 +266,13 @@ class Scan:
         questions: list[Step],
     ) -> None:
         self._spool.on_change = self._transaction.connection.wire.throttle
-        step = Step(
-            _open_portal(b"", statement, values) + messages.execute(b"", self._request.max_rows),
-            batcher,
+        payload = _open_portal(b"", statement, values) + messages.execute(
+            b"", self._request.max_rows
         )
-        await self._fly([*questions, step], last=not self._request.writes)
+        data = self._request.data
+        step = Step(payload + messages.copy_data(data) if data else payload, batcher)
+        await self._fly([*questions, step], last=not self._leases.commits_later)
+        self.tag = step.tag or b""
         count = (step.tag or b"").rpartition(b" ")[2]
         self.affected_rows = int(count) if count.isdigit() else 0
 
@@ -321,12 +332,19 @@ class Scan:
         queued_at = perf_counter()
         if settings := self._request.settings:
             steps = [Step(set_locally(settings)), *steps]
+        if self._request.writes and self._leases.spans_databases:
+            steps = [Step(limit_lock_waits()), *steps]
         # Where writes are allowed, any statement may call a function that makes one.
         repeatable &= not (self._leases.writable and (steps[-1].sink is not None))
         # Each of many shards may fail, and would have all the flights behind it sent again.
         repeatable &= not (self._request.drains and self._transaction.failures > 1)
         flight = self._flight = await self._transaction.send(
-            steps, last=last, opens_portal=opens_portal, repeatable=repeatable
+            steps,
+            last=last,
+            opens_portal=opens_portal,
+            repeatable=repeatable,
+            may_write=self._request.may_write and steps[-1].sink is not None,
+            undone=self._request.undone,
         )
         try:
             await flight.done

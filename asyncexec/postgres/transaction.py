@@ -27,6 +27,7 @@ _COMMIT = messages.command("COMMIT")
 _RESET = (messages.command("RESET ALL"), messages.command("RESET ROLE"))
 # A read ends this way too, which undoes any setting that it changed.
 _ROLLBACK = messages.command("ROLLBACK")
+_ASK_XID = messages.command("SELECT pg_catalog.pg_current_xact_id_if_assigned()")
 
 # A cancel needs a new connection, so a statement that is about to end by itself is left to.
 _GRACE_SECONDS = 0.005
@@ -51,7 +52,9 @@ class Transaction:
         tasks: Tasks,
         on_quiet: Callable[[], None],
         locks: TableLocks | None = None,
+        begin: bytes | None = None,
     ) -> None:
+        self._begin = begin or _BEGIN[shared, writable]
         self.connection = connection
         self.shared = shared
         self._writable = writable
@@ -60,6 +63,10 @@ class Transaction:
         self.held_back = self.failures = 0
         self.was_idle = False  # its connection had been used before
         self.answered = False  # some result depends on its snapshot, or it has written
+        self.wrote = False
+        self.xid: str | None = None
+        self.last_word: tuple[Flight, Step] | None = None  # a COMMIT that went with its statement
+        self.reset_later = False  # settings were changed outside a transaction
         self._locks = locks
         self.in_use = self._begun = False
         self._beginning: Flight | None = None
@@ -76,6 +83,14 @@ class Transaction:
         """No statement is running, and no cancel is on its way."""
         return not self._flights and self._interruption is None
 
+    @property
+    def is_writable(self) -> bool:
+        return self._writable
+
+    @property
+    def is_open(self) -> bool:
+        return self._begun and self.connection.wire.lost is None
+
     async def send(
         self,
         steps: Sequence[Step],
@@ -83,10 +98,13 @@ class Transaction:
         last: bool = False,
         opens_portal: bool = False,
         repeatable: bool = True,
+        may_write: bool = False,
+        undone: bool = False,
     ) -> Flight:
         """`last` says that the scan needs nothing more, so a lone one can end the transaction.
 
         A flight that is not `repeatable` is never queued behind another, which may be cancelled.
+        One that is `undone` leaves no lock and no setting to a shared transaction.
         """
         while self._interruption is not None or (self._flights and not repeatable):
             self.held_back += 1
@@ -102,15 +120,32 @@ class Transaction:
             self.begin_alone()
         if not self._begun:
             self._begun, self._reset = True, _RESET
-            before = [_BEGIN[self.shared, self._writable], *([_SAVEPOINT] * self.shared)]
-        if self.shared and (opens_portal or self._writable):
+            before = [self._begin, *([_SAVEPOINT] * self.shared)]
+        if self.shared and undone:
+            after = [_ROLLBACK_TO]
+        elif self.shared and (opens_portal or self._writable):
             after = [_RELEASE, _SAVEPOINT]  # so that a later rollback leaves this work alone
         elif last and not self.shared:
             after = [_COMMIT, *self._reset] if self._writable else [_ROLLBACK]
         first = list(map(Step, before))
         if self._locks is not None and (locking := self._locks.next_step()):
             first += (locking, Step(_RELEASE), Step(_SAVEPOINT))
-        return self._send([*first, *steps, *map(Step, after)])
+        closing, commits = list(map(Step, after)), after[:1] == [_COMMIT]
+        if may_write and not commits and self.xid is None:
+            closing.insert(0, Step(_ASK_XID))
+        flight = self._send([*first, *steps, *closing])
+        if commits:
+            self.last_word = flight, closing[0]
+        return flight
+
+    def send_as_it_is(self, steps: Sequence[Step]) -> Flight:
+        """With no BEGIN and no savepoint."""
+        self.in_use = True
+        return self._send(steps)
+
+    def send_unawaited(self, payload: bytes) -> None:
+        """Once it has ended. The next lease's flight queues behind it."""
+        self.connection.send(Flight([Step(payload)], lambda _: None))
 
     def begin_alone(self) -> Flight:
         """Ask a pooler for a server, in a short flight that the next need not wait for.
@@ -120,7 +155,7 @@ class Transaction:
         """
         if not self._begun:
             self._begun, self._reset = True, RESTORE_SETTINGS
-            begin = [_BEGIN[self.shared, self._writable], *[NOTE_SETTINGS] * self._writable]
+            begin = [self._begin, *[NOTE_SETTINGS] * self._writable]
             self._beginning = self._send([*map(Step, begin + [_SAVEPOINT] * self.shared)])
             crowd().watch(self.connection, self._beginning)
         assert self._beginning is not None
@@ -139,15 +174,21 @@ class Transaction:
             self.connection.wire.throttle()
             self._watch()
 
-    def commit(self) -> Flight | None:
+    def end(self, steps: Sequence[Step]) -> Flight:
+        """The last of `steps` is a COMMIT or a PREPARE TRANSACTION."""
         assert self.quiet
-        return self._send([Step(_COMMIT), *map(Step, self._reset)]) if self._begun else None
+        flight = self._send([*steps, *map(Step, self._reset)])
+        self.last_word = flight, steps[-1]
+        return flight
 
     def roll_back(self) -> None:
         assert self.quiet
         if self._begun:
             self._begun = False
             self._send_control(_ROLLBACK)
+        if self.reset_later:
+            for command in _RESET:
+                self._send_control(command)
 
     def give_up(self) -> None:
         """Drop the connection, whose state is unknown."""
@@ -168,6 +209,8 @@ class Transaction:
             self._locks.note(flight)
         if not self.answered and flight.error is None and flight.lost is None:
             self.answered = any(step.sink is not None for step in flight.steps)
+        if self._writable:
+            self._note_writes(flight)
         if flight is self._beginning and flight.error is not None:
             self.connection.fail_like(flight)
             flight.lost = self.connection.wire.lost
@@ -181,6 +224,16 @@ class Transaction:
         if not self._flights:
             self._resumed.notify()
         self._watch()
+
+    def _note_writes(self, flight: Flight) -> None:
+        for step in flight.steps:
+            if step.payload is _ASK_XID and step.tag is not None:
+                self.xid = step.rows[0][0] if step.rows else None  # an ignored flight has no rows
+                self.wrote |= self.xid is not None or not step.rows
+                self.answered |= self.wrote
+        if self.last_word is not None and flight is self.last_word[0]:
+            if flight.error is not None and self.last_word[1].tag is not None:
+                self.connection.backend.close("its settings could not be reset")
 
     def _recover(self) -> None:
         self.failures += 1

@@ -17,6 +17,7 @@ class ScanStats:
     round_trips: int = 0
     retries: int = 0
     hedges: int = 0  # how often a replica was asked too
+    status: str = ""  # of a write, as the server gave it: "UPDATE 3"
     # For a lease, for connecting, and behind other statements on the connection.
     connection_wait_seconds: float = 0.0
     # With a request out and room for its rows.

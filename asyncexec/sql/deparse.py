@@ -17,7 +17,17 @@ from postgast import pg_query_pb2
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.sql import quote
 from asyncexec.sql.parse import parse
-from asyncexec.sql.tree import Tree, column, is_node, select, target, transform, unwrap, without
+from asyncexec.sql.tree import (
+    Tree,
+    column,
+    is_node,
+    select,
+    string_nodes,
+    target,
+    transform,
+    unwrap,
+    without,
+)
 
 # No user's text can contain it, so a marker in the output is always one of ours.
 _MARK = f"m{secrets.token_hex(8)}"
@@ -54,23 +64,36 @@ def hole(value: object, alias: str | None = None) -> Tree:
     return {"Hole": {"_value": value, "_alias": alias}}
 
 
-def deparse(query: Tree) -> Template:
-    """From the fields of a SelectStmt."""
+def deparse(query: Tree, kind: str = "SelectStmt") -> Template:
+    """From the fields of a statement."""
     values: list[object] = []
+    several: list[Tree] = []
 
     def mark(kind: str, fields: Tree) -> Tree | None:
+        if kind == "LockingClause":
+            named = ({"RangeVar": _relation(alias)} for alias in fields["_of"])
+            return {kind: fields | {"lockedRels": list(named)}}
+        if kind == "TypeCast" and "Hole" in fields["typeName"]:
+            values.append(fields["typeName"]["Hole"]["_value"])
+            type_name = {"names": string_nodes([f"{_MARK}h{len(values) - 1}"]), "typemod": -1}
+            return {kind: {"arg": transform(fields["arg"], mark), "typeName": type_name}}
+        if kind == "MultiAssignRef":  # each of them must repeat the first one's source
+            several.append(transform(fields["source"], mark) if "source" in fields else several[-1])
+            return {kind: fields | {"source": several[-1]}}
         if kind != "Hole":
             return None
         values.append(fields["_value"])
         name = f"{_MARK}h{len(values) - 1}"
         if fields["_alias"] is None:
             return column(name)
-        alias = {"aliasname": fields["_alias"]}
-        return {"RangeVar": {"relname": name, "inh": True, "relpersistence": "p", "alias": alias}}
+        relation = _relation(name) | {"alias": {"aliasname": fields["_alias"]}}
+        return {"RangeVar": without(relation, "inh") if fields.get("_only") else relation}
 
-    marked = transform({"SelectStmt": query}, mark)
+    marked = transform({kind: query}, mark)
+    if "relation" in query:
+        marked[kind]["relation"] = marked[kind]["relation"]["RangeVar"]
     try:
-        text = _write_statement(marked["SelectStmt"])
+        text = _write_statement(marked[kind], kind)
         faithful = _essence(parse(text, generated=True)) == _essence([marked])
     except (PlanError, postgast.PgQueryError):
         faithful = False
@@ -90,14 +113,18 @@ def deparse_expression(node: Tree) -> Template:
 
 def deparse_sample(clause: Tree) -> Template:
     """From the fields of a RangeTableSample, without its relation."""
-    relation = {"RangeVar": {"relname": "t", "inh": True, "relpersistence": "p"}}
+    relation = {"RangeVar": _relation("t")}
     written = deparse(select(fromClause=[{"RangeTableSample": clause | {"relation": relation}}]))
     return Template(
         (written.texts[0].removeprefix("SELECT FROM t"), *written.texts[1:]), written.holes
     )
 
 
-def _write_statement(query: Tree) -> str:
+def _relation(name: str) -> Tree:
+    return {"relname": name, "inh": True, "relpersistence": "p"}
+
+
+def _write_statement(query: Tree, statement_kind: str = "SelectStmt") -> str:
     pieces: list[str] = []
 
     def stand_in(text: str, kind: str = "p") -> Tree:
@@ -131,7 +158,7 @@ def _write_statement(query: Tree) -> str:
         return {kind: simplify(fields, parent if kind == "List" else "A_Expr" if special else kind)}
 
     result = pg_query_pb2.ParseResult(version=_PARSER_VERSION)
-    _fill(result.stmts.add().stmt.select_stmt, simplify(query, "SelectStmt"))
+    _fill(result.stmts.add().stmt, {statement_kind: simplify(query, statement_kind)})
     return _PIECE.sub(lambda match: pieces[int(match[1])], postgast.deparse(result))
 
 

@@ -1,10 +1,11 @@
 """What can be told about a hand-written statement without asking a server."""
 
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from asyncexec.errors import PlanError
 from asyncexec.sql.names import output_names
-from asyncexec.sql.parse import Token, parse, tokens
+from asyncexec.sql.parse import Token, parse, split, tokens
 
 _MAX_SHORT_CHARS = 10_000
 _QUERIES = frozenset({"SELECT", "VALUES", "TABLE", "WITH"})
@@ -20,9 +21,11 @@ class Outline:
     def __init__(self, sql: str) -> None:
         self._sql = sql
         try:
-            words = [token for token in tokens(sql) if token.text not in (b";", b"(")]
+            found = tokens(sql)
         except PlanError:
-            words = [Token(b"?", 0)]  # the shard will say what is wrong with it
+            found = [Token(b"?", 0)]  # the shard will say what is wrong with it
+        words = [token for token in found if token.text not in (b";", b"(")]
+        self._may_be_a_script = any(token.text == b";" for token in found[:-1])
         self.command = words[0].text.decode().upper() if words else ""
         self.controls_session = self.command in _SESSION_COMMANDS
         self.is_query = self.command in _QUERIES and not any(
@@ -35,6 +38,11 @@ class Outline:
     def subquery(self) -> str:
         """The text without its closing semicolon and comments."""
         return self._sql.encode()[: self._end].decode()
+
+    @cached_property
+    def statements(self) -> Sequence[str]:
+        """Those of a script, each by itself."""
+        return (self._may_be_a_script and split(self._sql)) or [self._sql]
 
     @cached_property
     def column_names(self) -> tuple[str, ...] | None:

@@ -75,6 +75,12 @@ def parse(sql: str, *, generated: bool = False) -> list[Tree]:
     return [_flatten(raw["stmt"], room) for raw in document["stmts"]]
 
 
+def split(script: str) -> list[str]:
+    parse(script)  # for its limits, and the position of a mistake
+    statements: list[str] = postgast.split(script)
+    return statements
+
+
 def expression(sql: str, *operands: Tree) -> Tree:
     """The tree of an expression of ours, with `operands` in place of $1, $2, …"""
     filled: Tree = transform(

@@ -33,15 +33,18 @@ def to_array_literal(pieces: Sequence[Vector]) -> bytes:
     joined = []
     for piece in pieces:
         if len(piece.array):
-            items = _plain_texts(piece)
-            if items is None:
-                items = pa.array(to_texts(piece), pa.string())
+            items = to_text_array(piece)
             if piece.type.kind not in _NEEDS_NO_QUOTES:
                 items = pc.replace_substring(pc.replace_substring(items, "\\", "\\\\"), '"', '\\"')
                 items = pc.binary_join_element_wise('"', items, '"', "")
             whole = pa.ListArray.from_arrays([0, len(items)], items.fill_null("NULL"))
             joined.append(pc.binary_join(whole, ",")[0].as_buffer())
     return b"{" + b",".join(joined) + b"}"
+
+
+def to_text_array(vector: Vector) -> pa.Array:
+    texts = _plain_texts(vector)
+    return pa.array(to_texts(vector), pa.string()) if texts is None else texts
 
 
 def _plain_texts(vector: Vector) -> pa.Array | None:

@@ -26,9 +26,8 @@ from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import Tree, column, conjunction, list_items, strings, transform, walk
 from asyncexec.values import types
 from asyncexec.values.batch import Batch, Vector
-from asyncexec.values.types import STRINGS, Column, Kind, PgType
+from asyncexec.values.types import MOMENTS, STRINGS, Column, Kind, PgType
 
-_MOMENTS = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)  # the later is the wider
 _ALWAYS_READ_HERE = (*NUMBERS, *STRINGS)
 _MAX_COMPARED_ONE_BY_ONE = 32
 _VALUES = frozenset(
@@ -150,8 +149,8 @@ class Filters:
         ):
             held = hole_value(value)
             # As PostgreSQL compares them, by the session's time zone.
-            if met and {met.kind, pg_type.kind} <= {*_MOMENTS}:
-                if _MOMENTS.index(met.kind) > _MOMENTS.index(pg_type.kind):
+            if met and {met.kind, pg_type.kind} <= {*MOMENTS}:
+                if MOMENTS.index(met.kind) > MOMENTS.index(pg_type.kind):
                     value, pg_type, held = _cast(value, met), met, None
             own = _without_collation(pg_type)
             readable = isinstance(held, Param) and own.element is None

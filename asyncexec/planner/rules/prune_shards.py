@@ -148,7 +148,7 @@ class Pruner:
         key_type = locate.args[0].key_type if isinstance(locate, partial) else None
 
         def compare(operator: str, item: Tree, many: bool = False) -> Test | None:
-            value = _value(item, key_type)
+            value = key_value(item, key_type)
             return value and partial(_locate, locate, operator, value, many)
 
         if form in ("AEXPR_OP", "AEXPR_LIKE"):
@@ -189,7 +189,7 @@ def _same_family(source: Source, name: str, other: Source, theirs: str) -> bool:
     return len(kinds) == 1 or kinds <= {*INTEGERS}
 
 
-def _value(node: Tree, key_type: PgType | None) -> _Value | None:
+def key_value(node: Tree, key_type: PgType | None) -> _Value | None:
     kind, fields = unwrap(node)
     if kind == "TypeCast":
         # Only a cast that cannot change a value that is a key.
@@ -197,7 +197,7 @@ def _value(node: Tree, key_type: PgType | None) -> _Value | None:
         harmless = INTEGERS if wanted in INTEGERS else (wanted,)
         name = fields["typeName"]
         return (
-            _value(fields["arg"], key_type)
+            key_value(fields["arg"], key_type)
             if strings(name["names"])[-1] in harmless and "typmods" not in name
             else None
         )

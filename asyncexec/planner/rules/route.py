@@ -1,5 +1,8 @@
 """A query that one shard can answer is sent there as it is."""
 
+from dataclasses import replace
+
+from asyncexec.planner.bound import takes_locks
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.pieces import Candidate, as_query, pieces_in
 from asyncexec.planner.sending import Delivery
@@ -19,5 +22,7 @@ async def route(context: Context, candidate: Candidate) -> Tree | None:
     columns = context.columns if described else await context.describe(query, template, shard.name)
     writer = Writer(context, "run", alone=whole and not pieces_in(query))
     scan = context.scan(writer.write(template, shard), writer, shard, columns)
+    if context.bound.locks and takes_locks(query):
+        scan = replace(scan, effect="locks")
     node = Delivery().around(context, scan, writer.inputs)
     return as_query(Piece(node, numbered(columns)), [column.name for column in columns])

@@ -67,7 +67,7 @@ async def run_on_parts(
     node = (
         scans[0]
         if len(scans) == 1
-        else _merge(context, scans, columns, keys)
+        else merged(context, scans, columns, keys)
         if keys
         else Append(scans)
     )
@@ -80,7 +80,7 @@ async def run_on_parts(
     )
 
 
-def _merge(
+def merged(
     context: Context, scans: list[Node], columns: Columns, keys: Sequence[SortKey]
 ) -> Node | None:
     order_by = list(map(str, keys))

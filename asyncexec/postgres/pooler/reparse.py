@@ -22,7 +22,7 @@ class Reparse(DescribeStep):
 
     @property
     def changed(self) -> bool:
-        return self.fields != self._expected
+        return (self.fields or ()) != self._expected
 
     def check(self) -> None:
         if self.changed:

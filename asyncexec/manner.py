@@ -1,0 +1,15 @@
+"""How a call was asked to run."""
+
+from typing import NamedTuple
+
+from asyncexec.shared import Shared
+from asyncexec.work import Work
+
+
+class Manner(NamedTuple):
+    shared: Shared
+    only: tuple[str, ...] | None = None
+    timeout: float | None = None
+    partial: bool = False
+    atomic: bool | None = None  # None leaves it to the option
+    work: Work | None = None
