@@ -64,11 +64,11 @@ async def test_a_partial_answer_has_its_own_exit_code(cli, dsns):
 async def test_only_the_flag_allows_writes(cli, new_database):
     first, second = [await new_database("CREATE TABLE t (a int)") for _ in range(2)]
     Path("c.toml").write_text(f'writable = true\nshards = ["{first}", "{second}"]')
-    insert = ("query", "-c", "c.toml", "--each", "INSERT INTO t VALUES (1), (2)")
+    insert = ("query", "-c", "c.toml", "--no-atomic", "INSERT INTO s1.t VALUES (1), (2)")
     refused = await cli(*insert)
     assert refused.code == 1 and "--write" in refused.err
-    assert await cli(*insert, "--write") == (0, b"4 rows\n", "")
-    assert (await cli("query", "-c", "c.toml", "SELECT sum(a) FROM t")).out == "sum\n6\n"
+    assert await cli(*insert, "--write") == (0, b"2 rows\n", "")
+    assert (await cli("query", "-c", "c.toml", "SELECT sum(a) FROM t")).out == "sum\n3\n"
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,8 @@ def make_parser() -> argparse.ArgumentParser:
     index.add_argument("table", metavar="TABLE", help="a name given to --file, or under [files]")
     index.add_argument("column", metavar="COLUMN")
 
+    command("recover", "finish the commits that a crash has left prepared")
+
     for needs_shards in commands.choices.values():
         _add_shards(needs_shards)
 
@@ -159,6 +161,13 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     switch("--partial", help="leave out the shards that fail, and exit with 3")
     _add_timeout(parser)
     switch("--write", help="allow statements that write")
+    parser.add_argument(
+        "--no-atomic",
+        dest="atomic",
+        action="store_const",
+        const=False,
+        help="commit each database by itself, with no two-phase commit",
+    )
     switch("--no-progress", help="do not show each shard's progress")
 
 

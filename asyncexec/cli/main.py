@@ -16,7 +16,7 @@ from asyncexec.errors import Error
 
 Command = Callable[[Namespace], Awaitable[int]]
 
-_MAINTENANCE = ("index",)
+_MAINTENANCE = ("index", "recover")
 _SIGNALS = {
     signal.SIGHUP: Exit.HUNG_UP,
     signal.SIGINT: Exit.INTERRUPTED,

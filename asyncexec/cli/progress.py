@@ -126,7 +126,7 @@ class _Display:
                 rows[name] = rows.get(name, 0) + site.stats.rows
                 if site.stats.loops:
                     started.add(name)
-        failures = self._run.stream.failures
+        failures = query.failures
         for name in {**rows, **failures}:
             if name in failures:
                 state = "failed"

@@ -17,6 +17,7 @@ from asyncexec.executor import Executor
 from asyncexec.nodes import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.query import Query
+from asyncexec.queries import Queries
 from asyncexec.result import Stream
 from asyncexec.values.batch import Batch
 from asyncexec.values.printing.style import SETTINGS, Style
@@ -66,10 +67,11 @@ def read_sql(path: str) -> str:
 class Run:
     """A stream whose batches keep PostgreSQL's values. The one user of a stream's insides."""
 
-    def __init__(self, executor: Executor, statement: Statement) -> None:
+    def __init__(self, executor: Queries, statement: Statement) -> None:
         self.stream: Stream = executor.stream(
             statement.sql, *statement.args, partial=statement.partial
         )
+        self._running = executor._shared.queries
         self._insides = cast(Any, self.stream)
         self._insides._export = lambda batch: batch
         self._insides._call.on_each_shard = self._each = statement.each
@@ -78,7 +80,10 @@ class Run:
     def query(self) -> Query | None:
         """None while it is being planned."""
         query: Query | None = self._insides._query
-        return query
+        # A stream is given a write's query only once that has ended.
+        return query or next(
+            (q for q in self._running if isinstance(q, Query) and not q.stopped), None
+        )
 
     @property
     def has_columns(self) -> bool:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 from time import perf_counter
 
 from asyncexec.cli.destination import Destination
@@ -9,6 +10,7 @@ from asyncexec.cli.drawing import console_on
 from asyncexec.cli.exits import harmless, report_left_out
 from asyncexec.cli.progress import showing_progress
 from asyncexec.cli.query import deliver, row_count, table_writer
+from asyncexec.cli.shell import transactions
 from asyncexec.cli.shell.completion import Names
 from asyncexec.cli.sources import restrict
 from asyncexec.cli.statement import Run, Statement, Styles
@@ -16,7 +18,7 @@ from asyncexec.errors import listed
 from asyncexec.executor import Executor
 from asyncexec.sql.outline import outline
 
-_CHANGE_TABLES = ("CREATE", "ALTER", "DROP")
+_CHANGE_TABLES = ("CREATE", "ALTER", "DROP", "COMMIT", "END")
 
 
 class Session:
@@ -41,23 +43,32 @@ class Session:
         self.ended = self.any_partial = False
         self._arguments = arguments
         self._styles = Styles(executor)
+        self._transactions = transactions.Transactions(executor)
 
     @property
     def prompt(self) -> str:
         name = "asyncexec" if self.executor is self.whole else listed(self.executor.shards, 3)
-        return harmless(f"{name}{' (each)' * self.switches['each']}=> ")
+        return harmless(f"{name}{' (each)' * self.switches['each']}{self._transactions.mark}=> ")
 
     async def run(self, sql: str) -> None:
         statement = Statement(sql, each=self.switches["each"], partial=self.switches["partial"])
-        started = perf_counter()
-        await self.show(statement)
+        started, command = perf_counter(), outline(sql).command
+        if command in transactions.COMMANDS:
+            if not self._transactions.is_open:  # later, it may hold every connection
+                await self._styles.prepare(replace(statement, each=True))
+            self.console.print(await self._transactions.obey(sql))
+        else:
+            await self.show(statement)
         if self.switches["timing"]:
             self.console.print(f"Time: {(perf_counter() - started) * 1000:,.1f} ms")
-        if outline(sql).command in _CHANGE_TABLES:
-            await self.refresh()
+        if command in _CHANGE_TABLES and not self._transactions.is_open:
+            self.names.reload(self.whole)
 
     async def show(self, statement: Statement) -> None:
-        arguments, running = self._arguments, Run(self.executor, statement)
+        arguments, running = (
+            self._arguments,
+            Run(self._transactions.target(self.executor), statement),
+        )
         # A destination of its own, so that a cancelled table is not drawn over the next prompt.
         with (
             Destination(None) as destination,
@@ -77,3 +88,4 @@ class Session:
 
     async def aclose(self) -> None:
         await self.names.close()
+        await self._transactions.close()
