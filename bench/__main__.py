@@ -26,6 +26,8 @@ SUITES = (
     "tenants",
     "prefetch",
     "files",
+    "writes",
+    "export",
 )
 
 
@@ -55,6 +57,7 @@ def main():
             "jit": "off",
             "autovacuum": "off",
             "max_connections": 300,
+            "max_prepared_transactions": 32,
         }
     ) as cluster:
         uvloop.run(run(cluster, suites, report))

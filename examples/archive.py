@@ -17,14 +17,7 @@ FROM generate_series({first}, 30000, 2) AS id
 """
 BY_YEAR = """
 SELECT extract(year FROM placed)::int AS year, count(*), sum(total)
-FROM ({orders}) AS orders GROUP BY 1 ORDER BY 1
-"""
-LIVE = "SELECT placed, total FROM orders"
-# The date decides which side counts a row, so it counts once even while it is in both.
-LIVE_AND_ARCHIVED = """
-SELECT placed, total FROM orders WHERE placed >= $1
-UNION ALL
-SELECT placed, total FROM archived_orders WHERE placed < $1
+FROM orders GROUP BY 1 ORDER BY 1
 """
 CUTOFF = date(2025, 1, 1)
 
@@ -49,22 +42,27 @@ async def main(cluster, folder):
         for first, name in enumerate(["eu", "us"], 1)
     }
     async with asyncexec.connect(shards, writable=True) as executor:
-        before = await executor.fetch(BY_YEAR.format(orders=LIVE))
+        before = await executor.fetch(BY_YEAR)
         for year in range(2023, CUTOFF.year):
             await archive(executor, year, folder)
-        await executor.each("DELETE FROM orders WHERE placed < $1", CUTOFF)
+        await executor.run("DELETE FROM orders WHERE placed < $1", CUTOFF)
 
-    files = {"archived_orders": folder / "*.parquet"}
-    async with asyncexec.connect(shards, files=files) as executor:
-        print("live:", await executor.fetchval("SELECT count(*) FROM orders"))
-        print("archived:", await executor.fetchval("SELECT count(*) FROM archived_orders"))
-        after = await executor.fetch(BY_YEAR.format(orders=LIVE_AND_ARCHIVED), CUTOFF)
+    # Files under a table's own name add their rows to it. They are in no shard.
+    async with asyncexec.connect(shards, files={"orders": folder / "*.parquet"}) as executor:
+        live, archived = await executor.fetchrow(
+            "SELECT count(_shard), count(*) - count(_shard) FROM orders"
+        )
+        print("live:", live)
+        print("archived:", archived)
+        after = await executor.fetch(BY_YEAR)
         for row in after:
             print(*row)
         print("the same as before:", after == before)
 
 
-with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
+# The DELETE reaches two databases, and so commits in two phases.
+SETTINGS = {"max_prepared_transactions": 2}
+with Cluster(settings=SETTINGS) as cluster, tempfile.TemporaryDirectory() as folder:
     asyncio.run(main(cluster, Path(folder)))
 
 # Prints:

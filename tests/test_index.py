@@ -79,8 +79,8 @@ async def test_the_planner_picks_it_for_few_rows(indexed):
         ("SELECT n FROM t WHERE k = 7", 3, 3),
         ("SELECT n FROM t WHERE k IN (7, 1500) OR k BETWEEN 900 AND 901", 12, 12),
         ("SELECT n FROM t WHERE s LIKE 's001_' AND n >= 0", 30, 30),
-        ("SELECT n FROM t ORDER BY k LIMIT 5", 5, 20),
-        ("SELECT n FROM t WHERE k < 1000 ORDER BY k DESC, n LIMIT 5 OFFSET 2", 5, 40),
+        ("SELECT n FROM t ORDER BY k LIMIT 5", 5, 6),
+        ("SELECT n FROM t WHERE k < 1000 ORDER BY k DESC, n LIMIT 5 OFFSET 2", 5, 24),
     ]:
         assert "IndexScan" in await indexed.explain(sql)
         result = await indexed.run(sql)

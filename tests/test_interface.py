@@ -30,13 +30,16 @@ def test_what_is_exported():
     errors = {name for name in asyncexec.__all__ if issubclass_of_error(getattr(asyncexec, name))}
     assert set(asyncexec.__all__) - errors == {
         "connect",
+        "BufferPool",
         "Executor",
         "Node",
+        "ReadStream",
         "Result",
         "Row",
         "Stream",
+        "Transaction",
     }
-    assert len(errors) == 10
+    assert len(errors) == 11
 
 
 def issubclass_of_error(value):

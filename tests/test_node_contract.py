@@ -2,7 +2,10 @@
 
 import asyncio
 import pickle
+from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import asyncexec
@@ -10,9 +13,11 @@ from asyncexec import nodes
 from asyncexec.nodes import (
     Aggregate,
     Append,
+    FileScan,
     Filter,
     ForeignScan,
     HashJoin,
+    IndexScan,
     Limit,
     LocalScan,
     MergeAppend,
@@ -26,6 +31,7 @@ from asyncexec.nodes.in_batches import InBatches
 from asyncexec.nodes.reuse import Reuse
 from asyncexec.nodes.share import Share
 from asyncexec.values.types import INT4, Column
+from tests.archives import index
 from tests.support import SLEEP, PassThrough, Script, first_column, integers, local, series
 
 NOTHING = series(1, 0, "s1")
@@ -58,6 +64,8 @@ PLANS = {
     "InBatches": lambda child: InBatches(child, 1, REUSE, 7000, "InBatches"),
     "a user's node": PassThrough,
 }
+# These have no child to wrap.
+FILE_SCANS = {"FileScan": FileScan, "IndexScan": partial(IndexScan, column="a")}
 
 
 @pytest.fixture(params=PLANS.values(), ids=list(PLANS))
@@ -66,7 +74,7 @@ def wrap(request):
 
 
 def test_the_suite_covers_every_node():
-    covered = {name.split()[0] for name in PLANS}
+    covered = {name.split()[0] for name in PLANS} | {*FILE_SCANS}
     assert set(nodes.__all__) - covered == {"LocalScan", "Node", "Outer", "Scope"}
 
 
@@ -124,3 +132,29 @@ async def test_a_slow_consumer(executor, wrap):
             seen += batch["a"].to_pylist()
     assert sorted(seen) == list(range(1, 501))
     assert source.open_runs == 0
+
+
+@pytest.mark.parametrize("scan", FILE_SCANS.values(), ids=list(FILE_SCANS))
+async def test_the_scans_of_files(connect, server, tmp_path, scan):
+    rows = pa.table({"a": range(1, 150_001)})
+    pq.write_table(rows, tmp_path / "t.parquet", row_group_size=5000)
+    executor = await connect(files={"t": tmp_path})
+    await index(executor, "t", "a")
+    assert (await executor.run(scan("t", condition="a < 0"))).to_arrow() == rows[:0]
+    plan = pickle.loads(pickle.dumps(scan("t")))
+    for _ in range(2):
+        assert (await executor.run(plan)).to_arrow() == rows
+    for good_rows in (0, 100_000):
+        with pytest.raises(asyncexec.DataError, match="division"):
+            await executor.run(scan("t", condition="0 / ($1 + 1 - a) = 0", args=[good_rows]))
+    async with executor.stream(plan) as batches:
+        await anext(batches)
+        await asyncio.sleep(0.003)
+        await anext(batches)
+    for turns in range(0, 40, 5):
+        task = asyncio.create_task(executor.run(plan))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    await server.assert_nothing_left()

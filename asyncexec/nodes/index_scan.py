@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -142,6 +143,7 @@ async def _fetch(
     pool, shared = pool_of(scope.query.environment.store, rows.files, index, rows.stored, room)
     size = block_bytes(rows.files, index, rows.stored)
     announced: deque[tuple[Entries, list[int]]] = deque()
+    passed_on = asyncio.Semaphore(0)
 
     async def blocks() -> AsyncGenerator[int, None]:
         async with aclosing(windows):
@@ -150,12 +152,14 @@ async def _fetch(
                 announced.append((entries, ends.tolist()))
                 for block in entries.blocks[ends - 1].tolist():
                     yield block
+                if enough is not None:  # the next window may never be wanted
+                    await passed_on.acquire()
 
     stream = ReadStream(
         pool,
         blocks(),
         MAX_DISTANCE,
-        min_distance=MAX_DISTANCE if wants_all else min(enough or 1, MAX_DISTANCE),
+        min_distance=MAX_DISTANCE if wants_all else min((enough or 0) + 1, MAX_DISTANCE),
         max_combined=max(1, min(_MAX_COMBINED_BYTES // size, _MAX_COMBINED_BLOCKS)),
         stats=rows.stats.buffers,
     )
@@ -179,6 +183,8 @@ async def _fetch(
                 _count(rows, held, seen)
                 yield window, await _rows_of(scope, rows, window, held, names)
                 held = {}
+                if not turn:
+                    passed_on.release()
 
 
 def _count(rows: FileRows, groups: Mapping[int, RowGroup], seen: set[int]) -> None:
