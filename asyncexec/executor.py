@@ -31,8 +31,8 @@ def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
     """An executor over `shards`, to be awaited or entered. It connects when it first needs to.
 
     `shards` is a list of DSNs (named s0, s1, …), a dict from name to a DSN or to
-    `{"dsn", "schema", "replicas", "password"}`, or the path of a TOML file. docs/api.md lists the
-    options.
+    `{"dsn", "schema", "replicas", "password"}`, or the path of a TOML file.
+    docs/configuration.md lists the options.
     """
     return Executor(Shared(Shards(*read_config(shards, options))), None)
 
