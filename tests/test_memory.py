@@ -1,11 +1,5 @@
 import asyncio
-import os
 import re
-import resource
-import tempfile
-import threading
-import time
-from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +10,6 @@ from asyncexec.catalog.config import read_config
 from asyncexec.kernels.hashing import hash_rows
 from asyncexec.nodes import (
     Aggregate,
-    Append,
     Filter,
     ForeignScan,
     HashJoin,
@@ -24,7 +17,6 @@ from asyncexec.nodes import (
     LocalScan,
     MergeAppend,
     NestedLoop,
-    Outer,
     Sort,
 )
 from asyncexec.runtime.kept import KeptRows
@@ -33,20 +25,25 @@ from asyncexec.runtime.space import Space
 from asyncexec.runtime.stats import NodeStats, QueryStats
 from asyncexec.values import types
 from asyncexec.values.batch import Batch, Vector
+from tests.spilling import (
+    SMALL,
+    assert_nothing_left,
+    check_spilled,
+    generated,
+    spread,
+    streamed,
+    tuples,
+)
 from tests.support import (
     ENDLESS,
     SHARDS,
-    Script,
-    eventually,
     first_column,
     integers,
     local,
     series,
-    spool_files,
 )
 from tests.test_joins import KINDS, joined
 
-SMALL = 64 << 10
 # Values that are equal without being the same bytes, for each type that has such.
 KEYS = {
     "int": "nullif(g % 5000, 7)",
@@ -59,56 +56,6 @@ KEYS = {
     "uuid": "md5((g % 5000)::text)::uuid",
     "bool": "nullif(g % 3, 2) = 1",
 }
-
-
-def generated(columns, count):
-    return f"SELECT {columns} FROM generate_series(1, {count}) g"
-
-
-def spread(columns, count):
-    """The rows of `generated`, a third from each shard."""
-    sql = generated(columns, count) + " WHERE g % 3 = $1"
-    return Append([ForeignScan(shard, sql, [number]) for number, shard in enumerate(SHARDS)])
-
-
-async def streamed(executor, plan):
-    """A result that may be too large to collect, and its statistics."""
-    async with executor.stream(plan) as batches:
-        table = pa.Table.from_batches([batch async for batch in batches])
-    assert all(node.memory_bytes == 0 for node in batches.stats.plan.walk())
-    return table, batches.stats
-
-
-def tuples(table):
-    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
-
-
-async def check_spilled(executor, oracle, plan, sql, *, ordered=False, only=None):
-    """For columns whose values are the same in Arrow and in asyncpg."""
-    table, stats = await streamed(executor, plan)
-    assert stats.plan.spilled_bytes > 0
-    ours = tuples(table if only is None else table.select(only))
-    theirs = list(map(tuple, await oracle.connection.fetch(sql)))
-    assert ours == theirs if ordered else sorted(ours, key=repr) == sorted(theirs, key=repr)
-    return stats
-
-
-def file_bytes():
-    return sum(os.fstat(int(descriptor)).st_size for descriptor in spool_files())
-
-
-async def assert_nothing_left(server):
-    await server.assert_nothing_left()
-    await eventually(lambda: not any(t.name.startswith("asyncexec") for t in threading.enumerate()))
-
-
-SPILLERS = {
-    "sort": lambda rows: Sort(rows, ["a DESC"]),
-    "aggregate": lambda rows: Aggregate(rows, ["a"]),
-    "join": lambda rows: HashJoin(series(1, 100_000, "s1"), rows, ["a"], "semi"),
-    "loop": lambda rows: NestedLoop(series(1, 2, "s1"), rows),
-}
-each_spiller = pytest.mark.parametrize("spiller", SPILLERS.values(), ids=SPILLERS)
 
 
 @pytest.fixture
@@ -355,108 +302,6 @@ async def test_a_merge_of_wide_rows_holds_few(connect):
     table, stats = await streamed(executor, MergeAppend(scans, ["a"]))
     assert table["a"].to_pylist() == list(range(1, 3001))
     assert 0 < stats.plan.peak_memory_bytes < 3 << 20
-
-
-@each_spiller
-async def test_early_close_and_a_second_run(small, server, spiller):
-    plan = spiller(series(1, 100_000))
-    async with small.stream(plan) as batches:
-        await anext(batches)
-        assert len(spool_files()) == 1
-    await assert_nothing_left(server)
-    table, _ = await streamed(small, plan)
-    assert table.num_rows == 100_000 * (2 if isinstance(plan, NestedLoop) else 1)
-    await assert_nothing_left(server)
-
-
-@each_spiller
-@pytest.mark.parametrize("ending", ["cancel", "error", "close"])
-async def test_an_end_in_the_middle_of_spilling(small, server, spiller, ending):
-    gate = asyncio.Event()
-    rows = Append([ForeignScan("s0", ENDLESS), Script(gate, KeyError("mine"))])
-    running = asyncio.create_task(small.run(spiller(rows)))
-    await eventually(lambda: file_bytes() > 1 << 20)
-    if ending == "close":
-        await small.close()
-    else:
-        running.cancel() if ending == "cancel" else gate.set()
-    errors = {"cancel": asyncio.CancelledError, "error": KeyError, "close": asyncexec.ClosedError}
-    with pytest.raises(errors[ending]):
-        await running
-    await assert_nothing_left(server)
-
-
-@contextmanager
-def files_of_at_most(nbytes):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-@each_spiller
-async def test_a_disk_that_fills_up(small, server, spiller, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with files_of_at_most(1 << 20), pytest.raises(asyncexec.ResourceError) as raised:
-        await small.run(spiller(ForeignScan("s0", ENDLESS)))
-    assert raised.value.sqlstate == "53100" and "TMPDIR" in str(raised.value)
-    assert not os.listdir(tmp_path)
-    await assert_nothing_left(server)
-    assert first_column(await small.run(series(1, 1))) == [1]
-
-
-async def test_a_disk_that_is_full(small, monkeypatch):
-    with open("/dev/full", "r+b", buffering=0) as full:  # noqa: ASYNC230
-        monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: full)
-        with pytest.raises(asyncexec.ResourceError, match="temporary file: No space left"):
-            await small.run(Sort(series(1, 100_000), ["a"]))
-        assert full.closed
-
-
-async def test_the_file_is_reused_by_runs_that_end_early(small):
-    rows = ForeignScan("s1", "SELECT generate_series($1::int, 40000) AS b", [Outer("a")])
-    plan = NestedLoop(series(1, 25), Limit(Filter(Sort(rows, ["b"]), "b > 0"), 1), in_flight=1)
-    pairs, largest = [], 0
-    async with small.stream(plan) as batches:
-        async for batch in batches:
-            pairs += tuples(batch)
-            largest = max(largest, file_bytes())
-    assert pairs == [(a, a) for a in range(1, 26)]
-    assert 0 < largest < batches.stats.spilled_bytes / 5
-
-
-@each_spiller
-async def test_the_file_is_never_touched_on_the_loop(small, monkeypatch, spiller):
-    threads = set()
-
-    def watched(function):
-        def call(*args):
-            threads.add(threading.current_thread())
-            return function(*args)
-
-        return call
-
-    for name in ("preadv", "pwritev"):
-        monkeypatch.setattr(os, name, watched(getattr(os, name)))
-    await streamed(small, spiller(series(1, 50_000)))
-    assert threads and threading.current_thread() not in threads
-
-
-async def test_the_file_stays_open_under_a_write_that_outlives_its_query(small, monkeypatch):
-    entered, outcomes, write = threading.Event(), [], os.pwritev
-
-    def slow(*args):
-        entered.set()
-        time.sleep(0.1)
-        outcomes.append(len(spool_files()))
-        return write(*args)
-
-    monkeypatch.setattr(os, "pwritev", slow)
-    async with small.stream(Sort(local(a=np.arange(50_000)), ["a"])):
-        await eventually(entered.is_set)
-    assert outcomes == [1] and not spool_files()
 
 
 async def test_explain_analyze_shows_memory_and_bytes(small, link, connect, dsns):

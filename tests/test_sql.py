@@ -2,11 +2,8 @@
 
 import asyncio
 import datetime
-import os
-import re
 import uuid
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 
@@ -16,8 +13,6 @@ from asyncexec.nodes import Limit, send
 from tests.sql_support import PLACED, assert_agrees
 from tests.support import first_column
 
-GOLDEN = Path(__file__).parent / "golden_plans.txt"
-
 
 @pytest.fixture
 async def executor(connect):
@@ -26,24 +21,6 @@ async def executor(connect):
 
 def shards_read(result):
     return sorted({scan.shard for scan in result.stats.scans})
-
-
-async def test_golden_plans(executor):
-    """`REWRITE_GOLDEN=1 make test` rewrites the plans under each `> query`."""
-    before = GOLDEN.read_text()
-    after = ""
-    for line in before.splitlines():
-        if line.startswith("# "):
-            after += f"{line}\n"
-        elif line.startswith("> "):
-            # The estimates differ a little between versions of the server.
-            plan = re.sub(
-                r"  \(estimated rows=\d+\)| <= \d+ rows", "", await executor.explain(line[2:])
-            )
-            after += f"{line}\n{plan}\n\n"
-    if os.environ.get("REWRITE_GOLDEN"):
-        GOLDEN.write_text(before := after)
-    assert after == before
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,12 @@ class Select(Operator):
     relies_on: Sequence[str] = ()
     writes: bool = False  # or locks rows
     commits_at_once: bool = False  # its one statement is sent with the COMMIT
+    command: str = "Select"
+    subject: str = ""  # the table that it writes
+
+    @property
+    def label(self) -> str:
+        return self.command
 
     def inputs(self) -> Sequence[Input]:
         return [Input(node) for node in (self.child, self.guard) if node is not None]
@@ -41,8 +47,8 @@ class Select(Operator):
 
     def details(self) -> str:
         notes = {"pruned": self.pruned, "without": self.left_out}
-        parts = (f"; {what} {listed(shards)}" for what, shards in notes.items() if shards)
-        return ", ".join(self.names) + "".join(parts)
+        parts = (f"{what} {listed(shards)}" for what, shards in notes.items() if shards)
+        return "; ".join(filter(None, [self.subject, ", ".join(self.names), *parts]))
 
     def check_args(self, args: Sequence[object]) -> None:
         if len(args) != self.parameter_count:

@@ -292,6 +292,8 @@ class Planner:
             relies_on=sorted(context.relied_on),
             writes=entry.parsed.writes,
             commits_at_once=is_write and can_commit_at_once(bound.query, node),
+            command=bound.query["_write"].kind.removesuffix("Stmt") if is_write else "Select",
+            subject=written_table(bound.query).table.name if is_write else "",
         )
         chosen = frozenset(spare.shard.pool for spare in roster.spares)
         if attempt.partial:

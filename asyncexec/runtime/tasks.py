@@ -69,7 +69,7 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     if len(pending) < 2:
         return [await coroutine for coroutine in pending]
     tasks = Tasks()
-    running = [tasks.spawn(coroutine, "planning") for coroutine in pending]
+    running = [tasks.spawn(coroutine, "part") for coroutine in pending]
     try:
         return await asyncio.gather(*running)
     finally:
