@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from asyncexec.planner.context import Context
 
 _UNKNOWN_ROWS = 100
+_MAX_TABLE_COLUMNS = 1600
 _HIDDEN_TYPES = {SHARD: "text", TABLE_NAME: "regclass", WHOLE_ROW: "record"} | dict(
     zip(SYSTEM_COLUMNS, ("oid", "tid", "xid", "xid", "cid", "cid"), strict=True)
 )
@@ -201,6 +202,7 @@ class Writer:
         ]
         # With every column there, the server can suggest the right one for a misspelling.
         offered = self._purpose == "check" and (relation is not None or not table.relations)
+        offered &= len(source.real_names) <= _MAX_TABLE_COLUMNS  # a file may have more
         used = [
             (name, real)
             for name, real in source.real_names.items()
