@@ -25,14 +25,16 @@ from asyncexec.nodes.sites import Site
 from asyncexec.runtime.tasks import together
 from asyncexec.shared import Shared
 from asyncexec.sql import quote
-from asyncexec.storage.file_set import FileSet
+from asyncexec.storage.columns import stored_names
+from asyncexec.storage.file_set import FileSet, has_no_type
 from asyncexec.storage.index import Header, IndexedFile, IndexWriter
 from asyncexec.storage.listing import UNREADABLE, StoredFile
 from asyncexec.storage.parquet import ParquetFile
 from asyncexec.storage.store import Store
 from asyncexec.values import buffers, types
 from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
-from asyncexec.values.types import Column, Columns
+from asyncexec.values.ingest import stored_type
+from asyncexec.values.types import Column, Columns, PgType
 
 # The directory is read whole and a page for each range, so both are kept small.
 _PAGES = 2048
@@ -52,6 +54,9 @@ async def write_index(shared: Shared, table: str, column: str) -> Written:
     store = shared.shards.store
     files = await _settled(store, table)
     footers = await together(store.run(_footer, store, files, file) for file in files.files)
+    stored = await store.run(_types, files, footers, column)
+    if len(stored) > 1:  # the planner goes by the first
+        store.text_columns[table].add(column)
     scan = await _scan(shared, files, column)
     assert scan.fitting is not None
     target = key_type_of(scan.fitting.targets[column])
@@ -68,16 +73,17 @@ async def write_index(shared: Shared, table: str, column: str) -> Written:
         fitting=scan.fitting,
         first_blocks=dict(zip(files.files, starts, strict=False)),
     )
+    crcs = await together(store.run(_keys_crc, files, footer, column) for footer in footers)
     header = Header(
         column,
         target.type,
-        None if target.is_identity(files.columns.get(column)) else target.signature,
+        None if all(map(target.is_identity, stored)) else target.signature,
         max((int(footer.group_rows.max(initial=0)) for footer in footers), default=0),
         [
             IndexedFile(
-                file.name, file.size, file.modified_ns, footer.digest, len(footer.group_rows)
+                file.name, file.size, file.modified_ns, footer.digest, len(footer.group_rows), crc
             )
-            for file, footer in zip(files.files, footers, strict=True)
+            for file, footer, crc in zip(files.files, footers, crcs, strict=True)
         ],
     )
     rows, path = sum(footer.rows for footer in footers), files.listing.index_path(column)
@@ -133,6 +139,16 @@ def _footer(store: Store, files: FileSet, file: StoredFile) -> ParquetFile:
     if not isinstance(described, ParquetFile):
         raise PlanError(f"only Parquet files can be indexed, and {files.label(file)} is not one")
     return described
+
+
+def _keys_crc(files: FileSet, footer: ParquetFile, column: str) -> int | None:
+    return footer.checksum(column) if files.source.is_local else None
+
+
+def _types(files: FileSet, footers: Sequence[ParquetFile], column: str) -> set[PgType | None]:
+    """Each file's own, for the column."""
+    fields = (f.schema.field(n) for f in footers for n in stored_names(f.schema, [column]))
+    return {stored_type(f) for f in fields if not has_no_type(f)} or {files.columns.get(column)}
 
 
 async def _scan(shared: Shared, files: FileSet, column: str) -> FileScan:

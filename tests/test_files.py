@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import os
 import threading
 from decimal import Decimal
 
@@ -225,6 +226,70 @@ async def test_files_that_change_are_seen_by_the_next_query(over, tmp_path):
     for name in "12":
         parquet(tmp_path / f"{name}.parquet", {"a": ["x"], "b": [True]})
     assert await executor.fetch("TABLE t") == [("x", True)] * 2
+
+
+async def test_files_whose_types_differ(over, connect, new_database, tmp_path):
+    parquet(tmp_path / "1.parquet", {"a": [None], "l": [[1]], "f": [0.5], "d": [0]})
+    parquet(tmp_path / "2.parquet", {"a": [1], "l": [[]], "f": [2**53 + 1], "d": ["1e3"]})
+    executor = await over(t=tmp_path)
+    assert await executor.fetch("SELECT a, l FROM t") == [(None, [1]), (1, [])]
+    with pytest.raises(asyncexec.DataError, match=r"2\.parquet: an integer is too long"):
+        await executor.run("SELECT f FROM t")
+    executor = await connect(
+        [await new_database("CREATE TABLE t (d numeric)")], files={"t": tmp_path}
+    )
+    assert await executor.fetch("TABLE t") == [(0,), (1000,)]
+
+
+async def test_names_of_columns(over, connect, new_database, tmp_path):
+    long, path = "é" * 40, tmp_path / "t.csv"
+    path.write_text(f"ID,{long}\n1.0,2\n,3\n", encoding="utf-8")
+    odd = pa.table({"": [1], long: [2]})
+    wide = pa.table({f"c{n}": [n] for n in range(1700)})
+    executor = await over(m=odd, p=parquet(tmp_path / "p.parquet", odd), c=path, wide=wide)
+    for table in "mp":
+        assert await executor.fetch(f"SELECT column1 FROM {table} WHERE {long} = 2") == [(1,)]
+    assert await executor.fetchval(f"SELECT sum({long}) FROM c") == 5
+    assert await executor.fetchval("SELECT c1699 FROM wide") == 1699
+    executor = await connect([await new_database("CREATE TABLE t (id int)")], files={"t": path})
+    assert await executor.fetch("TABLE t") == [(1,), (None,)]
+
+
+async def test_what_a_folder_may_hold(over, tmp_path):
+    folder = parquet(tmp_path / "t" / "readme_counts.parquet", {"a": [1]}).parent
+    parquet(folder / "unfinished.parquet.tmp", {"a": [2]})
+    (folder / "loop").symlink_to(folder)
+    executor = await over(t=folder, g=folder / "*")
+    assert await executor.fetch("TABLE t UNION ALL TABLE g") == [(1,), (1,)]
+    for name, make, cause in [
+        ("b.parquet", lambda path: path.symlink_to("gone"), "there is no file .*b.parquet"),
+        ("b.csv", os.mkfifo, "b.csv.* not a regular file"),
+        ("_delta_log", lambda path: path.symlink_to(tmp_path), "Delta Lake"),
+    ]:
+        make(folder / name)
+        with pytest.raises(asyncexec.DataError, match=cause):
+            await executor.run("TABLE t")
+        (folder / name).unlink()
+
+
+async def test_a_footer_that_contradicts_itself(over, tmp_path):
+    path = parquet(tmp_path / "t.parquet", {"a": [1]})
+    # In Thrift: the chunk's metadata, and its type, INT64, which becomes BYTE_ARRAY.
+    path.write_bytes(path.read_bytes().replace(b"\x1c\x15\x04\x19", b"\x1c\x15\x0c\x19"))
+    with pytest.raises(asyncexec.DataError, match=r"t\.parquet.* footer is damaged"):
+        await (await over(t=path)).run("SELECT a FROM t WHERE a = 1")
+
+
+async def test_values_that_are_much_larger_than_their_file(connect, dsns, tmp_path):
+    repeated = pa.DictionaryArray.from_arrays(pa.repeat(0, 2000), ["x" * 5000])
+    lists = pa.FixedSizeListArray.from_arrays(pa.repeat(0.0, 1_000_000), 500)
+    columns = {"s": repeated.dictionary_decode(), "d": repeated, "l": lists}
+    files = {"t": parquet(tmp_path / "t.parquet", columns)}
+    executor = await connect(dsns[:1], files=files, memory_limit="8MB")
+    for name in columns:
+        before = pa.total_allocated_bytes()
+        async with executor.stream(f"SELECT {name} FROM t") as batches:
+            assert max([pa.total_allocated_bytes() async for _ in batches]) - before < 6 << 20
 
 
 async def test_a_bad_file_is_an_error_that_names_it(over, tmp_path):

@@ -4,9 +4,11 @@ import os
 import random
 import re
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -138,6 +140,46 @@ async def test_an_index_older_than_its_files_is_never_used(indexed, tmp_path, ch
     assert "IndexScan" in await indexed.explain(sql)
 
 
+async def test_other_keys_under_the_same_size_time_and_footer(connect, dsns, tmp_path):
+    path, sql = tmp_path / "t.parquet", "SELECT count(*) FROM t WHERE k = 2"
+    plain = {"compression": "none", "use_dictionary": False}
+    pq.write_table(pa.table({"k": [0, 1, 2, 3]}), path, **plain)
+    executor, then = await connect(dsns[:1], files={"t": path}), path.stat()
+    await index(executor, "t", "k")
+    path.chmod(0o600)
+    assert "IndexScan" in await executor.explain(sql)
+    pq.write_table(pa.table({"k": [0, 2, 2, 3]}), path, **plain)
+    os.utime(path, ns=(then.st_atime_ns, then.st_mtime_ns))
+    assert await executor.fetchval(sql) == 2
+
+
+async def test_keys_that_were_read_in_another_time_zone(connect, new_database, tmp_path):
+    dsn, noon = await new_database("CREATE TABLE t (at timestamptz)"), datetime(2024, 1, 1, 12)
+    pq.write_table(pa.table({"at": [noon.replace(year=2000, tzinfo=UTC)]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"at": [noon]}), tmp_path / "2.parquet")
+    berlin, tokyo = [
+        await connect([dsn], files={"t": tmp_path}, settings={"TimeZone": zone})
+        for zone in ("Europe/Berlin", "Asia/Tokyo")
+    ]
+    await index(berlin, "t", "at")
+    sql = "SELECT count(*) FROM t WHERE at = '2024-01-01 12:00'"
+    assert "IndexScan" in await berlin.explain(sql)
+    assert [await executor.fetchval(sql) for executor in (berlin, tokyo)] == [1, 1]
+
+
+async def test_a_small_pool_does_not_read_a_row_group_for_each_row(connect, dsns, tmp_path):
+    keys = random.Random(0).sample(range(100_000), 100_000)
+    rows = pa.table({"k": keys, "n": range(100_000)})
+    pq.write_table(rows, tmp_path / "t.parquet", row_group_size=10_000)
+    executor = await connect(dsns[:1], files={"t": tmp_path}, memory_limit="2MB")
+    await index(executor, "t", "k")
+    expected = rows.sort_by("k").filter(pc.field("n") >= 30_000)["n"].to_pylist()
+    result = await executor.run("SELECT n FROM t WHERE n >= 30000 ORDER BY k LIMIT 600")
+    assert (first_column(result), file_stats(result).buffers.read <= 20) == (expected[:600], True)
+    scan = IndexScan("t", ["n"], "k < 9000 AND n >= 30000", column="k")
+    assert first_column(await executor.run(scan)) == [n for n in expected if keys[n] < 9000]
+
+
 async def test_a_failed_write_leaves_the_old_index(indexed, tmp_path, monkeypatch):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
@@ -213,6 +255,16 @@ async def test_in_an_object_store_behind_a_slow_link(connect, dsns, link, minio,
         with pytest.raises(asyncexec.DataError, match=name) as raised:
             await executor.run(f'TABLE "{table}"')
         assert not re.search(f"hunter2|{minio.secret_key}", str(raised.value))
+    for n, rows in enumerate([pa.table({"a": [1]}), pa.table({"a": pa.repeat(0, 2_000_000)})]):
+        pq.write_table(rows, f"bucket/[x]/{n:02}.parquet", filesystem=minio.filesystem())
+    more = files | {"x": minio.url("bucket/[x]")}
+    executor = await connect(dsns[:1], files=more, memory_limit="8MB")
+    with pytest.raises(asyncexec.DataError, match=r"/00\.parquet changed"):
+        async with executor.stream("TABLE x") as batches:
+            await anext(batches)
+            pq.write_table(shuffled(), "bucket/[x]/00.parquet", filesystem=minio.filesystem())
+            async for _ in batches:
+                pass
     slow.stall()
     with pytest.raises(asyncexec.QueryTimeout):
         await executor.run("SELECT count(n) FROM t", timeout=0.1)

@@ -1,17 +1,17 @@
 """Arrow data from outside, as the values that a column of some type would hold after an INSERT."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncexec.errors import DataError, UnsupportedError
+from asyncexec.errors import DataError
 from asyncexec.kernels import casts, numeric, parsing
-from asyncexec.values import buffers, decimals, types
+from asyncexec.kernels.natural import array_literals, natural
+from asyncexec.values import buffers, layouts, types
 from asyncexec.values.batch import Vector
-from asyncexec.values.ingest import ingest
+from asyncexec.values.printing import Style, printed
 from asyncexec.values.text import to_texts
 from asyncexec.values.types import (
     FLOATS,
@@ -20,13 +20,16 @@ from asyncexec.values.types import (
     MICROSECONDS_PER_DAY,
     MOMENTS,
     NUMERICS,
+    POSTGRES_EPOCH_DAYS,
     STRINGS,
     Kind,
     PgType,
 )
 
 _JSON = (Kind.JSON, Kind.JSONB)
+_BY_SETTINGS = (*MOMENTS, Kind.TIME, Kind.INTERVAL)
 _MICROSECOND_DIGITS = 6
+_POSTGRES_EPOCH = POSTGRES_EPOCH_DAYS * MICROSECONDS_PER_DAY
 _VARLENA_HEADER = 4  # which the modifier of a character type counts
 
 
@@ -46,18 +49,31 @@ class Target:
     modifier: int = -1  # a length, or the digits of a second
     not_null: bool = False
     in_utc: bool = False  # TimeZone is UTC, so a time with no zone needs no server
+    settings: str = ""  # those by which a server reads a date or a time
+    fitted_by_server: bool = False  # only a server knows what its modifier does
 
     def convert(self, array: pa.Array, source: PgType) -> pa.Array:
         """`source` is the `stored_type` of its field."""
         try:
-            return self.finish(self._converted(natural(array, source), self.type))
+            if self.type.kind in _JSON and source.element is not None:
+                source = types.JSON
+            elif self.type.element is not None and source.kind is Kind.JSON:
+                if (literals := array_literals(array)) is not None:
+                    raise NeedsParsing(pa.array(literals, pa.string()))
+            values = self._converted(natural(array, source), self.type)
+            if self.fitted_by_server and values.null_count < len(values):
+                raise NeedsParsing(pa.array(to_texts(Vector(self.type, values)), pa.string()))
+            return self.finish(values)
         except pa.ArrowInvalid as error:
             raise DataError(f"no room in {self.type}: {error}", sqlstate="22003") from None
 
     def convert_bound(self, array: pa.Array, source: PgType) -> pa.Array:
         """A least or greatest value, which may be cut short, or a meaningless NaN."""
         if source.kind is Kind.TEXT:
-            return natural(array, source).array
+            texts = natural(array, source).array
+            if self.modifier < 0:
+                return texts
+            return pc.utf8_slice_codeunits(texts, 0, self.modifier - _VARLENA_HEADER)
         if source.kind in FLOATS:
             array = pc.if_else(pc.is_nan(array), None, array)
         return self.convert(array, source)
@@ -65,7 +81,7 @@ class Target:
     @property
     def signature(self) -> str:
         """Equal for targets that make the same of every value."""
-        zone = self.in_utc if self.type.kind in MOMENTS else ""
+        zone = self.settings if self.type.kind in _BY_SETTINGS else ""
         return f"{self.type.kind} {self.type.precision} {self.type.scale} {self.modifier} {zone}"
 
     def is_identity(self, source: PgType | None) -> bool:
@@ -80,18 +96,25 @@ class Target:
         """What the modifier does to values of the type."""
         if self.modifier < 0:
             return array
+        if self.type.element is not None:
+            lists, shapes = array.flatten()
+            items = replace(self, type=self.type.element).finish(lists.flatten())
+            return _arrays_of(items, lists, shapes, self.type)
         if self.type.kind in STRINGS:
             return self._fit_length(array)
         if self.type.kind in (Kind.TIME, *MOMENTS[1:]) and self.modifier < _MICROSECOND_DIGITS:
             ticks = buffers.numbers(array, np.int64)
             unit = 10 ** (_MICROSECOND_DIGITS - self.modifier)
-            rounded = np.where(
-                np.isin(ticks, INT64_RANGE), ticks, (ticks + unit // 2) // unit * unit
-            )
+            # Halves go away from the year 2000, from which PostgreSQL counts.
+            down = (ticks < _POSTGRES_EPOCH) & (self.type.kind is not Kind.TIME)
+            nearest = (ticks + unit // 2 - down) // unit * unit
+            rounded = np.where(np.isin(ticks, INT64_RANGE), ticks, nearest)
             return buffers.from_numbers(rounded, array.type, nulls_of=array)
         return array
 
     def may_need_parsing(self, source: PgType) -> bool:
+        if self.fitted_by_server or (self.type.element is not None and source.element is None):
+            return True
         ours, theirs = ((t.element or t).kind for t in (self.type, source))
         if ours in STRINGS or (ours is theirs and ours is not Kind.NUMERIC):
             return False
@@ -102,6 +125,8 @@ class Target:
     def keeps_order(self, source: PgType) -> bool:
         """Whether the least and the greatest of some stored values are still that after it."""
         kind = self.type.kind
+        if self.fitted_by_server:
+            return False
         if source.kind in MOMENTS and kind in MOMENTS:
             return self.in_utc or (source.kind is Kind.TIMESTAMPTZ) == (kind is Kind.TIMESTAMPTZ)
         if source.kind is Kind.NUMERIC and source.precision is None:
@@ -145,6 +170,8 @@ class Target:
             )
         if source.kind in INTEGERS and kind is Kind.OID:
             return array.cast(target.storage)
+        if source.kind in FLOATS and kind in STRINGS:
+            return printed(vector, Style())
         if kind in (*STRINGS, Kind.OTHER) and (
             source.kind in casts.NUMBERS
             or source.kind in (Kind.BOOL, Kind.UUID, Kind.DATE)
@@ -166,8 +193,7 @@ class Target:
             items = self._converted(Vector(vector.type.element, lists.flatten()), target.element)
         except NeedsParsing:
             raise NeedsParsing(pa.array(to_texts(vector), pa.string())) from None
-        parts = [buffers.list_of(items, lists), shapes]
-        return pa.StructArray.from_arrays(parts, fields=list(target.storage), mask=lists.is_null())
+        return _arrays_of(items, lists, shapes, target)
 
     def _number(self, vector: Vector, target: PgType) -> pa.Array:
         if target.kind not in NUMERICS:
@@ -205,39 +231,14 @@ class Target:
         return pc.utf8_rpad(texts, length) if self.type.kind is Kind.BPCHAR else texts
 
 
-def natural(array: pa.Array, pg_type: PgType) -> Vector:
-    """Of its `stored_type`."""
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    arrow = array.type
-    if pg_type.kind is Kind.JSON and pa.types.is_nested(arrow):
-        values = array.to_pylist(maps_as_pydicts="lossy")
-        return Vector(pg_type, pa.array(list(map(_json_text, values)), pa.string()))
-    if getattr(arrow, "unit", None) == "ns":  # which PostgreSQL would round too
-        ticks = (buffers.numbers(array, np.int64) + 500) // 1000
-        coarse = pa.duration("us") if pa.types.is_duration(arrow) else pg_type.storage
-        array = buffers.from_numbers(ticks, coarse, nulls_of=array)
-    elif pa.types.is_decimal(arrow) and arrow.scale < 0:
-        array = decimals.to_text(array.cast(pa.decimal256(types.MAX_DECIMAL256_DIGITS, 0)))
-    elif pg_type.kind is Kind.ARROW:
-        raise UnsupportedError(f"Arrow's {arrow} has no counterpart in PostgreSQL")
-    return Vector(pg_type, ingest(pg_type, array))
-
-
 def one_array(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(layouts.plain_type(column.type))
+    return column.combine_chunks()
 
 
-def _json_text(value: object) -> str | None:
-    def plain(item: object) -> object:
-        if isinstance(item, dict):
-            return {str(key): plain(member) for key, member in item.items()}
-        if isinstance(item, list | tuple):
-            return list(map(plain, item))
-        if isinstance(item, float) and not np.isfinite(item):
-            return json.dumps(item)  # as to_json has them, in quotes
-        if isinstance(item, bytes):
-            return "\\x" + item.hex()
-        return item.isoformat() if hasattr(item, "isoformat") else item
-
-    return None if value is None else json.dumps(plain(value), ensure_ascii=False, default=str)
+def _arrays_of(items: pa.Array, lists: pa.Array, shapes: pa.Array, pg_type: PgType) -> pa.Array:
+    parts = [buffers.list_of(items, lists), shapes]
+    return pa.StructArray.from_arrays(parts, fields=list(pg_type.storage), mask=lists.is_null())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,6 +60,21 @@ class Rows:
         return Vector(
             element, pa.nulls(1, element.storage) if lists.null_count else lists.flatten()
         )
+
+    def candidates(self, subject: Value, listed: Sequence[Expression]) -> list[Value]:
+        """Of an IN. As in PostgreSQL, several constants take one type, together with `subject`."""
+        values = list(map(self._value, listed))
+        fixed = [n for n, item in enumerate(listed) if not any(columns_in(item))]
+        known = [v.type for v in (subject, *(values[n] for n in fixed)) if isinstance(v, Vector)]
+        kinds = {pg_type.kind for pg_type in known}
+        if len(fixed) > 1 and len(kinds) > 1:
+            if kinds <= {*casts.NUMBERS} or kinds <= {*types.STRINGS}:
+                common = casts.common_type(known, "IN", as_result=True)
+                for n in fixed:
+                    value = self._typed(values[n], common)
+                    inexact = common.kind in (*types.FLOATS, *types.STRINGS)
+                    values[n] = casts.cast(value, common) if inexact else value
+        return values
 
     def _only(self, positions: Indices) -> Rows:
         if len(positions) == len(self):
@@ -178,8 +193,8 @@ class Rows:
     def _in(self, args: Sequence[Expression]) -> Vector:
         subject = self._value(args[0])
         found = pa.repeat(False, len(self))
-        for candidate in args[1:]:
-            equal = operators.compare("=", *self._pair(subject, self._value(candidate)))
+        for candidate in self.candidates(subject, args[1:]):
+            equal = operators.compare("=", *self._pair(subject, candidate))
             found = pc.or_kleene(found, equal.array)
         return Vector(types.BOOL, found)
 
@@ -221,6 +236,14 @@ class Rows:
         order = np.empty(len(self), np.intp)
         order[np.concatenate([rows for rows, _ in branches])] = np.arange(len(self))
         return Vector(common, pa.concat_arrays(parts).take(order))
+
+
+def columns_in(expression: Expression) -> Iterator[str]:
+    if isinstance(expression, ColumnRef):
+        yield expression.name
+    elif isinstance(expression, Call):
+        for operand in expression.args:
+            yield from columns_in(operand)
 
 
 def _binary(name: str, left: Vector, right: Vector) -> Vector:

@@ -1,6 +1,6 @@
 """Which groups of rows may meet a condition, given only each group's least and greatest value."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncexec.kernels import casts, operators
-from asyncexec.kernels.expressions import Rows, Value
+from asyncexec.kernels.expressions import Rows, Value, columns_in
 from asyncexec.kernels.keys import order_key
 from asyncexec.sql.expression import Call, ColumnRef, Constant, Expression, Parameter
 from asyncexec.values import buffers, types
@@ -20,6 +20,7 @@ from asyncexec.values.types import STRINGS, Kind, PgType
 _FLIPPED = {"<": ">", ">": "<", "<=": ">=", ">=": "<=", "=": "=", "<>": "<>"}
 _OPPOSITES = {"<": ">=", ">": "<=", "=": "<>", "is null": "is not null", "and": "or"}
 _OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
+_NARROWING = ("=", "<", "<=", ">", ">=", "in", "any", "~~", "is null")
 _TRUE, _FALSE = Constant("true", "bool"), Constant("false", "bool")
 
 
@@ -78,14 +79,6 @@ def about(condition: Expression, names: Collection[str]) -> Expression | None:
     return Call(condition.name, known) if weaker else None
 
 
-def columns_in(expression: Expression) -> Iterator[str]:
-    if isinstance(expression, ColumnRef):
-        yield expression.name
-    elif isinstance(expression, Call):
-        for operand in expression.args:
-            yield from columns_in(operand)
-
-
 def has_parameters(expression: Expression) -> bool:
     operands = expression.args if isinstance(expression, Call) else ()
     return isinstance(expression, Parameter) or any(map(has_parameters, operands))
@@ -99,7 +92,7 @@ def narrows(condition: Expression) -> bool:
     if condition.name in ("and", "or"):
         return (any if condition.name == "and" else all)(map(narrows, condition.args))
     by_column = any(isinstance(operand, ColumnRef) for operand in condition.args)
-    return by_column and condition.name in ("=", "<", "<=", ">", ">=", "any", "~~", "is null")
+    return by_column and condition.name in _NARROWING
 
 
 def as_bytes(pg_type: PgType) -> PgType:
@@ -116,8 +109,6 @@ def _plain(condition: Expression) -> Expression:
             return Call("=", (condition, _TRUE))
         case Call("is true" | "is false" as test, (operand,)):
             return _plain(operand if test == "is true" else Call("not", (operand,)))
-        case Call("in", (subject, *values)):
-            return Call("or", tuple(Call("=", (subject, value)) for value in values))
         case Call("not", (ColumnRef() as column,)):
             return Call("=", (column, _FALSE))
         case Call("not", (Call(name, operands),)) if name in _OPPOSITES:
@@ -131,6 +122,10 @@ def _within(test: Call, args: Sequence[Value], bounds: Bounds) -> Mask | None:
     assert isinstance(column, ColumnRef)
     low, high = (Vector(as_bytes(side.type), side.array) for side in bounds[:2])
     count = len(low.array)
+    if bounds.low.type.kind is Kind.ENUM:  # the bounds are in the order of the labels' bytes
+        if test.name not in ("=", "<>", "in", "any"):
+            return None
+        args = [Vector(as_bytes(a.type), a.array) if isinstance(a, Vector) else a for a in args]
 
     def may_be(
         side: Vector, operator: str, operand: Expression = operands[0] if operands else _TRUE
@@ -148,6 +143,12 @@ def _within(test: Call, args: Sequence[Value], bounds: Bounds) -> Mask | None:
             return may_be(low, "<=") & may_be(high, ">=")
         case "<>":
             return may_be(low, "<>") | may_be(high, "<>")
+        case "in":
+            one = Rows(Batch((), [], 1), args)
+            args = one.candidates(Vector(low.type, low.array[:0]), operands)
+            each = map(Parameter, range(1, len(args) + 1))
+            found: Mask = np.any([may_be(low, "<=", p) & may_be(high, ">=", p) for p in each], 0)
+            return found
         case "any":
             return _any_between(rows.items(operands[0]), low, high)
         case "~~" if low.type.kind is Kind.TEXT and count:

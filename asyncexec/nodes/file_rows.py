@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncexec.errors import DataError, Error, ShardError
+from asyncexec.errors import DataError, Error, ShardError, StaleCatalog, suggest
 from asyncexec.kernels import skipping
 from asyncexec.kernels.conversion import NeedsParsing, Target, one_array
-from asyncexec.kernels.expressions import Rows, Value
+from asyncexec.kernels.expressions import Rows, Value, columns_in
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Reader, Scope
 from asyncexec.nodes.send import with_inputs
 from asyncexec.runtime.stats import FileStats
 from asyncexec.sql.expression import Expression
-from asyncexec.storage.file_set import FileSet
+from asyncexec.storage.columns import stored_name
+from asyncexec.storage.file_set import FileSet, has_no_type
 from asyncexec.storage.formats import CsvFile, Described
 from asyncexec.storage.in_order import Selection
 from asyncexec.storage.listing import StoredFile
@@ -29,6 +31,8 @@ from asyncexec.values import types
 from asyncexec.values.batch import Batch, Indices, Vector
 from asyncexec.values.ingest import stored_type
 from asyncexec.values.types import FLOATS, INTEGERS, Column, Columns, Kind, PgType
+
+T = TypeVar("T")
 
 SHARD = "_shard"
 
@@ -40,6 +44,7 @@ class Fitting:
     targets: Mapping[str, Target]  # every column that is read
     casts: bool = False  # the types are a sharded table's, and not the files' own
     whole: bool = False  # a file with one more column would change the answer
+    planned: bool = False  # from SQL, so it can be planned again
     parser: PlannedScan | None = None  # takes an array of text for each of `parsed`
     parsed: Sequence[str] = ()
     constants: PlannedScan | None = None  # gives the condition's arguments, in one row
@@ -62,18 +67,25 @@ class FileRows:
         self.stored = [name for name in self.targets if name not in files.partition_keys]
         self._scope = scope
         self._fitting = fitting
-        self._tested = list(dict.fromkeys(skipping.columns_in(condition))) if condition else []
+        self._tested = list(dict.fromkeys(columns_in(condition))) if condition else []
+        self._seconds_per_row: dict[Hashable, float | None] = {}
+
+    async def compute(
+        self, step: Hashable, rows: int, function: Callable[..., T], *args: object
+    ) -> T:
+        """As the scope does, but a quick step says nothing of how long another takes."""
+        site = self._scope.site
+        site.seconds_per_row = self._seconds_per_row.get(step)
+        result = await self._scope.compute(rows, function, *args)
+        self._seconds_per_row[step] = site.seconds_per_row
+        return result
 
     async def chosen_files(self) -> Sequence[StoredFile]:
         """Without those that their folders' names rule out."""
         files = self.files.files
         keys = [key for key in self.files.partition_keys if key in self.targets]
         if self.condition and (test := skipping.about(self.condition, keys)):
-            texts = {
-                key: pa.array([self._folder_value(f, key) for f in files], pa.string())
-                for key in keys
-            }
-            given = {key: (array, types.TEXT) for key, array in texts.items()}
+            given = {key: (self._folder_values(key), types.TEXT) for key in keys}
             where = f"the folders of {self.files.source.label(self.files.listing.folder)}"
             values = await self._converted(where, given, len(files))
             files = list(compress(files, Rows(values, self.args).where(test)))
@@ -107,13 +119,16 @@ class FileRows:
         )
         columns = {}
         for name in self.stored:
-            if name not in names:
+            own = stored_name(described.schema, name)
+            if own is None or not (own == name or self._fitting.casts):
                 if name == SHARD and self._fitting.casts:
                     continue
-                raise DataError(f'{label} has no column "{name}"', sqlstate="42703", hint=hint)
-            columns[name] = wanted = self.targets[name].type
-            field = described.schema.field(name)
-            free = self._fitting.casts or isinstance(described, CsvFile) or field.type == pa.null()
+                others = [other for other in names if other not in self.targets]
+                message = f'{label} has no column "{name}"{suggest(name, others)}'
+                raise DataError(message, sqlstate="42703", hint=hint)
+            columns[own] = wanted = self.targets[name].type
+            field = described.schema.field(own)
+            free = self._fitting.casts or isinstance(described, CsvFile) or has_no_type(field)
             if not free and not _is_held_by(found := stored_type(field), wanted):
                 raise DataError(
                     f'column "{name}" of {label} is {found}, not {wanted}',
@@ -138,8 +153,8 @@ class FileRows:
         if self.condition is not None:
             given = self._given(file, described, table, self._tested)
             tested = await self._converted(label, given, table.num_rows)
-            meets = await self._scope.compute(
-                table.num_rows, Rows(tested, self.args).where, self.condition
+            meets = await self.compute(
+                "filter", table.num_rows, Rows(tested, self.args).where, self.condition
             )
             if not meets.all():
                 kept = np.flatnonzero(meets)
@@ -157,12 +172,18 @@ class FileRows:
     ) -> dict[str, tuple[pa.Array | pa.ChunkedArray, PgType]]:
         given = {}
         for name in names:
-            if name in self.stored and name in described.schema.names:
-                given[name] = table[name], stored_type(described.schema.field(name))
+            if name in self.stored and (own := stored_name(described.schema, name)):
+                given[name] = table[own], stored_type(described.schema.field(own))
             else:
                 value = None if name in self.stored else self._folder_value(file, name)
                 given[name] = pa.repeat(pa.scalar(value, pa.string()), table.num_rows), types.TEXT
         return given
+
+    def _folder_values(self, key: str) -> pa.Array:
+        values, lacking = self.files.folders[key]
+        if lacking is not None:
+            self._folder_value(lacking, key)
+        return values
 
     def _folder_value(self, file: StoredFile, key: str) -> str | None:
         if key not in (partition := file.partition):
@@ -187,12 +208,14 @@ class FileRows:
                 with _naming(name, label):
                     array = one_array(column) if isinstance(column, pa.ChunkedArray) else column
                     array = array if positions is None else array.take(positions)
+                    if not self._fitting.casts:
+                        _check_exact(array, self.targets[name].type)
                     try:
                         arrays[name] = self.targets[name].convert(array, source)
                     except NeedsParsing as needed:
                         unparsed[name] = needed.texts
 
-        await self._scope.compute(rows if given else 0, convert)
+        await self.compute(tuple(given), rows if given else 0, convert)
         if unparsed:
             arrays |= await self._parsed(label, unparsed)
         for name, array in arrays.items():
@@ -208,9 +231,16 @@ class FileRows:
         parser, order = self._fitting.parser, self._fitting.parsed
         subject = ", ".join(f'"{name}"' for name in texts)
         for name in texts.keys() - {*order}:
-            raise DataError(
+            message = (
                 f'column "{name}" of {label} has text that only a server can read '
-                f"as {self.targets[name].type}",
+                f"as {self.targets[name].type}"
+            )
+            environment = self._scope.query.environment
+            if self._fitting.planned and environment.options.evaluator is not False:
+                environment.store.text_columns[self.files.source.table].add(name)
+                raise StaleCatalog(f"{message}; run the query again")
+            raise DataError(
+                message,
                 sqlstate="22P02",
                 hint="A plan of your own has no server to ask, and evaluator=False forbids it.",
             )
@@ -233,11 +263,11 @@ class FileRows:
         return {name: self.targets[name].finish(array) for name, array in values.items()}
 
     def _bounds(self, described: ParquetFile, name: str) -> skipping.Bounds | None:
-        if name not in self.stored or name not in described.schema.names:
+        if name not in self.stored or not (own := stored_name(described.schema, name)):
             return None
-        if (statistics := described.statistics(name)) is None:
+        if (statistics := described.statistics(own)) is None:
             return None
-        target, source = self.targets[name], stored_type(described.schema.field(name))
+        target, source = self.targets[name], stored_type(described.schema.field(own))
         sides = [pa.nulls(len(statistics.low), target.type.storage)] * 2
         hides_nan = source.kind in FLOATS
         if target.keeps_order(source) and (target.type.kind in FLOATS or not hides_nan):
@@ -258,9 +288,20 @@ def _is_held_by(found: PgType, wanted: PgType) -> bool:
     return found.kind is wanted.kind or (found.kind, wanted.kind) == FLOATS
 
 
+def _check_exact(array: pa.Array, wanted: PgType) -> None:
+    """One file's integers may stand in a column that another file has made one of floats."""
+    if wanted.kind is Kind.FLOAT8 and pa.types.is_integer(array.type):
+        try:
+            array.cast(wanted.storage)
+        except pa.ArrowInvalid:
+            raise DataError(f"an integer is too long for {wanted}", sqlstate="22003") from None
+
+
 @contextmanager
 def _naming(column: str, label: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
         raise error.about(f'column "{column}" of {label}') from None
+    except pa.ArrowException as error:
+        raise DataError(f'column "{column}" of {label}: {error}', sqlstate="22000") from None

@@ -7,9 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 import pyarrow as pa
 
 from asyncexec.errors import DataError, PlanError, UnsupportedError, suggest
-from asyncexec.kernels import skipping
 from asyncexec.kernels.conversion import Target
-from asyncexec.kernels.expressions import Rows, Value
+from asyncexec.kernels.expressions import Rows, Value, columns_in
 from asyncexec.nodes.arguments import for_expression
 from asyncexec.nodes.base import Input, Operator, check, check_each
 from asyncexec.nodes.file_rows import FileRows, Fitting
@@ -17,7 +16,7 @@ from asyncexec.nodes.scope import Scope
 from asyncexec.sql.expression import parse_expression
 from asyncexec.storage.file_set import FileSet
 from asyncexec.storage.in_order import Selection, read_in_order
-from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
+from asyncexec.values.batch import BATCH_ROWS, Batch
 from asyncexec.values.types import Column, Columns
 
 PART_OF_LIMIT = 4  # of memory_limit, that one scan may fill with row groups
@@ -99,7 +98,7 @@ class FileScan(Operator):
 
     def _needs(self) -> list[str]:
         """Besides the columns that it gives."""
-        return list(skipping.columns_in(parse_expression(self.condition))) if self.condition else []
+        return list(columns_in(parse_expression(self.condition))) if self.condition else []
 
     def own_fitting(self, files: FileSet, names: Sequence[str]) -> Fitting:
         needed = [*names, *self._needs()]
@@ -126,8 +125,7 @@ class FileScan(Operator):
                 return for_expression(self.args, scope)
         async with scope.read(scan) as batches:
             row = Batch.concat([batch async for batch in batches])
-        vectors = map(row.vector, range(len(row.columns)))
-        return [Vector(skipping.as_bytes(pg_type), array) for pg_type, array in vectors]
+        return list(map(row.vector, range(len(row.columns))))
 
 
 async def read_slices(
@@ -145,6 +143,12 @@ async def read_slices(
 
 
 def _slices(table: pa.Table, max_bytes: int) -> Iterator[pa.Table]:
-    step = max(1, min(BATCH_ROWS, table.num_rows * max_bytes // max(table.nbytes, 1)))
+    nbytes = table.nbytes + sum(
+        len(chunk) * chunk.dictionary.nbytes // max(len(chunk.dictionary), 1)  # once decoded
+        for column in table.columns
+        if pa.types.is_dictionary(column.type)
+        for chunk in column.chunks
+    )
+    step = max(1, min(BATCH_ROWS, table.num_rows * max_bytes // max(nbytes, 1)))
     for start in range(0, table.num_rows, step):
         yield table.slice(start, min(step, table.num_rows - start))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, repeat
 
 import numpy as np
@@ -22,6 +22,7 @@ from asyncexec.storage.index import Index
 from asyncexec.storage.read_stream import ReadStream
 from asyncexec.values import buffers
 from asyncexec.values.batch import BATCH_ROWS, Batch, Indices, Vector
+from asyncexec.values.types import Kind
 
 _PAGE_DISTANCE = 16
 # An index is worth reading if its pages that surely match hold at most this part of the rows.
@@ -55,9 +56,7 @@ class Entries:
 
 def key_type_of(target: Target) -> Target:
     """The column as an index stores it."""
-    return Target(
-        target.name, skipping.as_bytes(target.type), target.modifier, in_utc=target.in_utc
-    )
+    return replace(target, type=skipping.as_bytes(target.type), not_null=False)
 
 
 def serves(index: Index, target: Target) -> bool:
@@ -96,7 +95,9 @@ def _as_keys(index: Index, target: Target, stored: pa.Array) -> Vector:
     ready = index.header.cast is not None or (
         wanted.is_identity(source) and stored.type == wanted.type.storage
     )
-    return Vector(wanted.type, stored if ready else wanted.convert(stored, source))
+    # An enum is still compared as one, though its keys are in the order of their bytes.
+    pg_type = target.type if target.type.kind is Kind.ENUM else wanted.type
+    return Vector(pg_type, stored if ready else wanted.convert(stored, source))
 
 
 class IndexReader:

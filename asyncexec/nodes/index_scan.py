@@ -2,9 +2,10 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,7 @@ from asyncexec.storage.index import Index
 from asyncexec.storage.parquet import no_columns
 from asyncexec.storage.read_stream import ReadStream
 from asyncexec.storage.row_groups import RowGroup, block_bytes, pool_of
-from asyncexec.values.batch import Batch, Vector
+from asyncexec.values.batch import Batch, Indices, Vector
 
 MAX_DISTANCE = 128
 _MAX_COMBINED_BYTES = 1 << 20
@@ -129,6 +130,31 @@ def _key_at(keys: Vector, position: int) -> pa.Array:
     return order_key(Vector(keys.type, keys.array.slice(position, 1)), "the index's key")
 
 
+class _Window(NamedTuple):
+    entries: Entries  # in the order in which they are fetched
+    ends: list[int]  # of each run of one block
+    places: Indices | None = None  # of each entry in the order that is wanted, if that differs
+
+    @classmethod
+    def of(cls, entries: Entries, places: Indices | None = None) -> _Window:
+        return cls(
+            entries, (np.flatnonzero(np.diff(entries.blocks, append=-1)) + 1).tolist(), places
+        )
+
+
+def _for_a_pool(entries: Entries, capacity: int, max_rows: int) -> Iterator[_Window]:
+    """Blocks that recur among more than the pool holds would be read again for every row."""
+    window = _Window.of(entries)
+    blocks = len(np.unique(entries.blocks)) if len(window.ends) > capacity else 0
+    if not capacity < blocks < len(window.ends):
+        yield window
+        return
+    for start in range(0, len(entries), max_rows):
+        part = entries.slice(start, start + max_rows)
+        places = np.argsort(part.blocks, kind="stable")
+        yield _Window.of(part.take(places), places)
+
+
 async def _fetch(
     scope: Scope,
     rows: FileRows,
@@ -142,18 +168,19 @@ async def _fetch(
     memory, room = scope.query.memory, scope.query.memory.limit // PART_OF_LIMIT
     pool, shared = pool_of(scope.query.environment.store, rows.files, index, rows.stored, room)
     size = block_bytes(rows.files, index, rows.stored)
-    announced: deque[tuple[Entries, list[int]]] = deque()
+    max_rows = max(1, memory.batch_bytes * index.header.largest_group_rows // size)
+    announced: deque[_Window] = deque()
     passed_on = asyncio.Semaphore(0)
 
     async def blocks() -> AsyncGenerator[int, None]:
         async with aclosing(windows):
             async for entries in windows:
-                ends = np.flatnonzero(np.diff(entries.blocks, append=-1)) + 1
-                announced.append((entries, ends.tolist()))
-                for block in entries.blocks[ends - 1].tolist():
-                    yield block
-                if enough is not None:  # the next window may never be wanted
-                    await passed_on.acquire()
+                for window in _for_a_pool(entries, pool.capacity, max_rows):
+                    announced.append(window)
+                    for block in window.entries.blocks[np.array(window.ends) - 1].tolist():
+                        yield block
+                    if enough is not None:  # the next window may never be wanted
+                        await passed_on.acquire()
 
     stream = ReadStream(
         pool,
@@ -165,24 +192,33 @@ async def _fetch(
     )
     held: dict[int, RowGroup] = {}
     seen: set[int] = set()
+    unordered: list[tuple[Batch, Indices]] = []
     max_held = max(1, memory.batch_bytes // size)
     turn = start = 0
     with memory.holding(scope.site.stats) as holding:
         async with stream:
             async for block, group in stream:
                 held[block] = group
-                entries, ends = announced[0]
+                entries, ends, places = announced[0]
                 end, turn = ends[turn], turn + 1
                 if turn < len(ends) and len(held) < max_held:
                     continue
-                window, start = entries.slice(start, end), end
+                first, start = start, end
                 if turn == len(ends):
                     announced.popleft()
                     turn = start = 0
                 holding.resize(size * (len(held) if shared else pool.resident))
                 _count(rows, held, seen)
-                yield window, await _rows_of(scope, rows, window, held, names)
+                part = entries.slice(first, end)
+                batch, kept = await _rows_of(rows, part, held, names)
                 held = {}
+                if places is None:
+                    yield part, batch
+                else:
+                    unordered.append((batch, places[first + kept]))
+                    if not turn:
+                        yield entries.take(np.argsort(places)), _in_order(unordered)[0]
+                        unordered = []
                 if not turn:
                     passed_on.release()
 
@@ -200,30 +236,32 @@ def _count(rows: FileRows, groups: Mapping[int, RowGroup], seen: set[int]) -> No
 
 
 async def _rows_of(
-    scope: Scope,
     rows: FileRows,
     entries: Entries,
     groups: Mapping[int, RowGroup],
     names: Sequence[str],
-) -> Batch:
-    """Each file's are converted by themselves, since its types may be its own."""
+) -> tuple[Batch, Indices]:
+    """With the positions of their entries. Each file's types may be its own."""
     by_file: defaultdict[int, list[int]] = defaultdict(list)
     for block in sorted(groups):
         by_file[groups[block].position].append(block)
-    batches, places = [], []
+    parts = []
     for position, blocks in by_file.items():
         own = np.flatnonzero((entries.blocks >= blocks[0]) & (entries.blocks <= blocks[-1]))
         tables = [groups[block].rows for block in blocks]
         slots = np.searchsorted(blocks, entries.blocks[own])
-        table = await scope.compute(len(own), _take, tables, slots, entries.rows[own])
+        table = await rows.compute("take", len(own), _take, tables, slots, entries.rows[own])
         batch, kept = await rows.fit(
             rows.files.files[position], groups[blocks[0]].described, table, names
         )
-        batches.append(batch)
-        places.append(own if kept is None else own[kept])
-    if len(batches) == 1:
-        return batches[0]
-    return Batch.concat(batches).take(np.argsort(np.concatenate(places)))
+        parts.append((batch, own if kept is None else own[kept]))
+    return parts[0] if len(parts) == 1 else _in_order(parts)
+
+
+def _in_order(parts: Sequence[tuple[Batch, Indices]]) -> tuple[Batch, Indices]:
+    places = np.concatenate([own for _, own in parts])
+    order = np.argsort(places)
+    return Batch.concat([batch for batch, _ in parts]).take(order), places[order]
 
 
 def _take(tables: Sequence[pa.Table], slots: np.ndarray, positions: np.ndarray) -> pa.Table:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from asyncexec.errors import suggest
 from asyncexec.storage import csv_moments, csv_numbers, csv_records
+from asyncexec.storage.columns import sql_name
 from asyncexec.storage.csv_dialect import Dialect, find_dialect
 from asyncexec.storage.csv_moments import Moments
 from asyncexec.storage.csv_numbers import Notation, Numbers
@@ -90,7 +91,7 @@ def inspect(open_stream: OpenStream, name: str, options: CsvOptions | None = Non
     with closing(utf8_chunks(open_stream, name, options.encoding)) as chunks:
         dialect = find_dialect(chunks, name, options)
     names = _column_names(dialect, name)
-    declared = options.declared
+    declared = {sql_name(column): pg_type for column, pg_type in options.declared.items()}
     for column in declared:
         if column not in names:
             cause = f'the option types names a column "{column}", which it lacks'
@@ -183,7 +184,7 @@ def _parsed(
 
 def _column_names(dialect: Dialect, name: str) -> list[str]:
     header = dialect.header or ("",) * dialect.width
-    names = [cell or f"column{number}" for number, cell in enumerate(header, 1)]
+    names = [sql_name(cell) or f"column{number}" for number, cell in enumerate(header, 1)]
     repeated, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise problem(
@@ -312,9 +313,12 @@ def _input_text(
         return _empty_as_null(values, layout.options.null)  # spaces are part of these values
     values = _trimmed(values, layout.options.null)
     # Where the type was inferred, every value has been seen to fit.
-    seen = field.column.name not in dict(layout.options.types)
+    seen = field.column.name not in map(sql_name, dict(layout.options.types))
     if wanted.kind in _NUMBERS:
         text = csv_numbers.normalise(values, field.notation or csv_numbers.PLAIN)
+        if wanted.kind in types.INTEGERS and field.column.type != types.INT8:
+            # A data frame writes the integers of a column that has a NULL as 1.0.
+            text = pc.replace_substring_regex(text, r"^(-?[0-9]{1,15})\.0{1,2}$", r"\1")
         if seen and field.column.type.kind in _NUMBERS:
             return text
         doubtful = csv_numbers.doubtful(values, field.notation, layout.dialect.delimiter)

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import pyarrow as pa
+
 from asyncexec.storage import csv
 from asyncexec.storage.formats import CsvFile, Described
 from asyncexec.storage.index import Index
@@ -25,7 +27,7 @@ _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 class FileSet:
     source: FileSource
     listing: Listing
-    samples: Sequence[Described]  # the first file, and every CSV file
+    samples: Sequence[Described]  # the first file, every CSV file, and those that give a type
     indexes: Mapping[str, Index]  # by column: those that are as new as the files
     unusable: Mapping[str, str]  # why each other index is not used
 
@@ -42,7 +44,7 @@ class FileSet:
             layouts = [each.layout for each in self.samples if isinstance(each, CsvFile)]
             own = dict(csv.merge_types(layouts))
         else:
-            own = {field.name: stored_type(field) for field in first.schema}
+            own = {field.name: stored_type(field) for field in known_fields(self.samples)}
         return own | {key: self._partition_type(key) for key in self.partition_keys}
 
     @cached_property
@@ -50,6 +52,20 @@ class FileSet:
         """A column that the files hold themselves is read from them."""
         keys = self.files[0].partition if self.files else ()
         return [key for key in keys if key not in self.samples[0].schema.names]
+
+    @cached_property
+    def folders(self) -> dict[str, tuple[pa.Array, StoredFile | None]]:
+        """For each of those, every file's value, and the first file that is in no such folder."""
+        partitions = [file.partition for file in self.files] if self.partition_keys else []
+        return {
+            key: (
+                pa.array([partition.get(key) for partition in partitions], pa.string()),
+                next(
+                    (f for f, p in zip(self.files, partitions, strict=True) if key not in p), None
+                ),
+            )
+            for key in self.partition_keys
+        }
 
     @cached_property
     def estimated_rows(self) -> float:
@@ -68,15 +84,28 @@ class FileSet:
         return any(isinstance(sample, CsvFile) for sample in self.samples)
 
     def label(self, file: StoredFile) -> str:
-        if self.source.rows is not None:
-            return f'the Arrow table "{self.source.table}"'
         return self.source.label(file.path)
 
     def _partition_type(self, key: str) -> PgType:
-        values = {value for file in self.files if (value := file.partition.get(key)) is not None}
+        values = self.folders[key][0].drop_null().unique().to_pylist()
         if values and all(map(_WHOLE_NUMBER.fullmatch, values)):
             return types.INT8
         return types.DATE if values and all(map(_is_date, values)) else types.TEXT
+
+
+def known_fields(samples: Sequence[Described]) -> list[pa.Field]:
+    """The first one's, each from the first that has a type for it."""
+    fields = {field.name: field for field in samples[0].schema}
+    for sample in samples[1:]:
+        for name in fields.keys() & {*sample.schema.names}:
+            if has_no_type(fields[name]):
+                fields[name] = sample.schema.field(name)
+    return list(fields.values())
+
+
+def has_no_type(field: pa.Field) -> bool:
+    """As a data frame writes a column with nothing but NULLs, or empty lists."""
+    return bool(getattr(field.type, "value_type", field.type) == pa.null())
 
 
 def _is_date(text: str) -> bool:

@@ -8,9 +8,11 @@ import pyarrow as pa
 
 from asyncexec.errors import DataError
 from asyncexec.storage import csv, parquet
+from asyncexec.storage.columns import StoredColumns
 from asyncexec.storage.listing import UNREADABLE, StoredFile, open_file, reading
 from asyncexec.storage.parquet import ParquetFile, no_columns
 from asyncexec.storage.sources import FileSource, Format
+from asyncexec.values.batch import BATCH_ROWS
 from asyncexec.values.types import PgType
 
 Tables = Generator[tuple[pa.Table, int], None, None]  # each with the bytes that were read for it
@@ -56,7 +58,9 @@ class ArrowFile:
         with reading(source, file.path), open_file(source, file) as opened:
             self._is_stream = opened.read_at(len(_ARROW_FILE), 0) != _ARROW_FILE
             opened.seek(0)
-            self.schema: pa.Schema = self._reader(opened, None).schema
+            stored = self._reader(opened, None).schema
+            self._columns = StoredColumns(stored, source.label(file.path))
+            self.schema: pa.Schema = self._columns.schema
             # A stream that is cut between two batches would read as a shorter one.
             end = len(_END_OF_STREAM)
             if self._is_stream and opened.read_at(end, max(file.size - end, 0)) != _END_OF_STREAM:
@@ -70,7 +74,7 @@ class ArrowFile:
             count = 0 if self._is_stream else reader.num_record_batches
             for batch in reader if self._is_stream else map(reader.get_batch, range(count)):
                 batch.validate(full=True)  # the kernels trust offsets
-                yield pa.Table.from_batches([batch]), batch.nbytes
+                yield self._columns.conform(pa.Table.from_batches([batch])), batch.nbytes
 
     def _reader(self, opened: pa.NativeFile, fields: list[int] | None) -> pa.RecordBatchReader:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
@@ -82,13 +86,19 @@ class ArrowFile:
 class InMemory:
     nbytes = 0
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, label: str) -> None:
         self._table = table
-        self.schema: pa.Schema = table.schema
+        self._columns = StoredColumns(table.schema, label)
+        self.schema: pa.Schema = self._columns.schema
         self.rows: int = table.num_rows
 
     def tables(self, wanted: Mapping[str, PgType]) -> Tables:
-        yield self._table.select(list(wanted)) if wanted else no_columns(self.rows), 0
+        table = self._table.select(list(map(self.schema.get_field_index, wanted)))
+        if not self._columns.would_change(table.column_names):
+            yield table if wanted else no_columns(self.rows), 0
+            return
+        for start in range(0, self.rows, BATCH_ROWS):
+            yield self._columns.conform(table.slice(start, BATCH_ROWS)), 0
 
 
 Described = ParquetFile | CsvFile | ArrowFile | InMemory
@@ -101,15 +111,8 @@ _READERS: dict[Format, Callable[[FileSource, StoredFile], Described]] = {
 
 def describe(source: FileSource, file: StoredFile) -> Described:
     if source.rows is not None:
-        return InMemory(source.rows)
-    described = _READERS[source.format or file.format_by_suffix or _sniff(source, file)](
-        source, file
-    )
-    names = described.schema.names
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise DataError(f'{source.label(file.path)} has two columns "{twice}"', sqlstate="42701")
-    return described
+        return InMemory(source.rows, source.label(file.path))
+    return _READERS[source.format or file.format_by_suffix or _sniff(source, file)](source, file)
 
 
 def _sniff(source: FileSource, file: StoredFile) -> Format:

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from asyncexec.runtime.memory import Holding
 from asyncexec.runtime.stats import FileStats
+from asyncexec.runtime.tasks import together
 from asyncexec.storage.buffer_pool import BufferPool
 from asyncexec.storage.file_set import FileSet
 from asyncexec.storage.formats import Described, Tables
-from asyncexec.storage.listing import StoredFile
+from asyncexec.storage.listing import StoredFile, check_unchanged
 from asyncexec.storage.parquet import ParquetFile
 from asyncexec.storage.read_stream import ReadStream
 from asyncexec.storage.store import Store
@@ -54,6 +55,7 @@ async def read_in_order(
     reach = _LOCAL_DISTANCE if files.source.is_local else _REMOTE_DISTANCE
     parts: dict[int, _Part] = {}
     numbers = count()
+    remote: set[StoredFile] = set()
 
     def plan(file: StoredFile) -> list[_Part]:
         return list(_parts(select(file), max_bytes // (reach + 1)))
@@ -82,6 +84,8 @@ async def read_in_order(
     ):
         async for number, table in stream:
             part = parts.pop(number)
+            if part.selection.columns and not files.source.is_local:
+                remote.add(part.selection.file)
             holding.resize(max(holding.nbytes, part.nbytes * pool.resident))
             if part.tables is None:
                 yield part.selection, table
@@ -90,6 +94,8 @@ async def read_in_order(
                 async for table, nbytes in tables:
                     stats.bytes_read += nbytes
                     yield part.selection, table
+    # One that was replaced has been read by the old one's footer, which may fit by chance.
+    await together(store.run(check_unchanged, files.source, file) for file in remote)
 
 
 def _parts(selection: Selection, max_bytes: int) -> Iterator[_Part]:

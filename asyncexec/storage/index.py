@@ -4,7 +4,7 @@ pages      each an Arrow IPC stream of `key`, `block` (a row group, counted over
            files) and `row` (in it). A page holds either no NULL key or no other.
 directory  such a stream, with each page's `first` and `last` key, `rows`, `start`, `length`
            and `crc`
-header     JSON: the key's type, and each file's name, size, time and footer digest
+header     JSON: the key's type, and each file's name, size, time, footer digest and keys' CRC-32
 trailer    the lengths of those two, their CRC-32, the format version, and the magic bytes
 """
 
@@ -42,6 +42,7 @@ class IndexedFile(NamedTuple):
     modified_ns: int
     digest: str
     row_groups: int
+    keys_crc: int | None = None  # of the column's bytes, on a local disk
 
 
 class Header(NamedTuple):
@@ -64,7 +65,7 @@ class Header(NamedTuple):
         key_type = (
             PgType(Kind(kind), kind) if precision is None else types.numeric(precision, scale)
         )
-        files = [IndexedFile(**file) for file in fields["files"]]
+        files = [IndexedFile(*map(file.get, IndexedFile._fields)) for file in fields["files"]]
         return cls(fields["column"], key_type, fields["cast"], fields["largest_group_rows"], files)
 
 

@@ -7,6 +7,7 @@ import hashlib
 import os
 import posixpath
 import re
+import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ import pyarrow as pa
 from pyarrow import dataset, fs
 
 from asyncexec.errors import DataError, Error, ResourceError
+from asyncexec.storage.columns import sql_name
 from asyncexec.storage.sources import FileSource, Format
 
 MAX_FILES = 100_000
@@ -29,7 +31,8 @@ _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv"), "csv"),
 }
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_NOT_DATA = re.compile(r"readme.*|.*(\.(md|crc|tmp|log)|_\$folder\$)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"readme(\.\w+)?|.*(\.(md|crc|tmp|log)|_\$folder\$)", re.IGNORECASE)
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INDEX_SUFFIX = ".index"
 # A file this new may be written again without its time changing.
@@ -67,10 +70,19 @@ class StoredFile(NamedTuple):
         """The values that its folders' names give it, as Hive writes them."""
         pairs = (folder.partition("=") for folder in self.name.split("/")[:-1])
         return {
-            unquote(key): None if value == _NULL_PARTITION else unquote(value)
+            sql_name(unquote(key)): None if value == _NULL_PARTITION else unquote(value)
             for key, equals, value in pairs
             if key and equals
         }
+
+
+class _Entry(NamedTuple):
+    """A local one's size and time are asked for only if it is wanted."""
+
+    path: str
+    is_folder: bool = False
+    size: int = 0
+    modified_ns: int = 0
 
 
 class Listing(NamedTuple):
@@ -92,8 +104,15 @@ def list_files(source: FileSource) -> Listing:
             if name.startswith(prefix) and name.endswith(_INDEX_SUFFIX):
                 column = unquote(name[len(prefix) : -len(_INDEX_SUFFIX)])
                 indexes.append((column, _stored(source, name, entry)))
-            elif entry.type != fs.FileType.Directory and _is_wanted(name, pattern):
+            elif not entry.is_folder and _is_wanted(name, pattern):
                 files.append(_stored(source, name, entry))
+    if pattern == "**" and (log := entries.keys() & _TABLE_LOGS):
+        raise DataError(
+            f'{source.label(folder)}, of the table "{source.table}", is a {_TABLE_LOGS[min(log)]} '
+            "table, whose files also hold the rows that it has deleted or replaced",
+            sqlstate="0A000",
+            hint="Export it as plain Parquet, or use a glob to read the files as they are.",
+        )
     if len(files) > MAX_FILES:
         raise ResourceError(
             f'the table "{source.table}" has over {MAX_FILES:,} files', sqlstate="54000"
@@ -114,8 +133,17 @@ def open_file(source: FileSource, file: StoredFile) -> pa.NativeFile:
     now = os.fstat(opened.fileno())
     if (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
         opened.close()
-        raise DataError(f"{file.path} changed while it was being read", sqlstate=UNREADABLE)
+        raise _changed(source, file)
     return opened
+
+
+def check_unchanged(source: FileSource, file: StoredFile) -> None:
+    """Of a remote file, whose reads do not say from which version they come."""
+    with reading(source, file.path):
+        now = _entry(source.filesystem.get_file_info(file.path))
+    # Only a listing gives fractions of a second.
+    if (now.size, now.modified_ns // 10**9) != (file.size, file.modified_ns // 10**9):
+        raise _changed(source, file)
 
 
 def read_range(opened: pa.NativeFile, start: int, length: int) -> bytes:
@@ -142,59 +170,110 @@ def reading(source: FileSource, path: str) -> Iterator[None]:
         ) from None
 
 
-def _entries(source: FileSource) -> tuple[str, str, dict[str, fs.FileInfo]]:
+def _entries(source: FileSource) -> tuple[str, str, dict[str, _Entry]]:
     """In one request where it can be: a file is found with its indexes, in its folder."""
     path, parts = source.path, source.path.split("/")
     wild = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), None)
     while source.is_local and wild is not None and os.path.exists("/".join(parts[: wild + 1])):
         wild = next((n for n in range(wild + 1, len(parts)) if _WILDCARD.search(parts[n])), None)
     if wild is not None:
-        folder, pattern = "/".join(parts[:wild]) or "/", "/".join(parts[wild:])
+        folder, pattern = (
+            "/".join(parts[:wild]) or "/" * path.startswith("/"),
+            "/".join(parts[wild:]),
+        )
+        if source.is_local:
+            return folder, pattern, dict(_walk(folder, pattern.split("/")))
         deep = "/" in pattern or "**" in pattern
         entries = _list(source, folder, recursive=deep)
-        folders = (name for name, entry in entries.items() if entry.type == fs.FileType.Directory)
-        if not deep and any(_is_wanted(name, pattern) for name in folders):
+        if not deep and any(e.is_folder and _is_wanted(n, pattern) for n, e in entries.items()):
             entries = _list(source, folder, recursive=True)
         return folder, pattern, entries
     folder, name = posixpath.split(path)
-    if os.path.isfile(path) if source.is_local else StoredFile(path, "", 0, 0).format_by_suffix:
-        if (entries := _beside(source, folder, name))[name].is_file:
-            return folder, _escaped(name), entries
+    if source.is_local:
+        if os.path.isdir(path):
+            return path, "**", dict(_walk(path, ["**"]))
+        return folder, _escaped(name), _local_indexes(folder, name) | {name: _Entry(path)}
+    if StoredFile(path, "", 0, 0).format_by_suffix and (entries := _beside(source, folder, name)):
+        return folder, _escaped(name), entries
     try:
         return path, "**", _list(source, path, recursive=True)
     except OSError:
-        if source.is_local or not (entries := _beside(source, folder, name))[name].is_file:
+        if not (entries := _beside(source, folder, name)):
             raise
         return folder, _escaped(name), entries
 
 
-def _beside(source: FileSource, folder: str, name: str) -> dict[str, fs.FileInfo]:
-    """A file, and what may be its indexes."""
-    prefix, filesystem = _index_prefix(_escaped(name)), source.filesystem
+def _walk(
+    folder: str,
+    patterns: Sequence[str],
+    parts: tuple[str, ...] = (),
+    above: tuple[object, ...] = (),
+) -> Iterator[tuple[str, _Entry]]:
+    """Of a local folder. Arrow's would pass over a broken link, and go round a loop of them."""
+    status = os.stat(folder or ".")
+    if (identity := (status.st_dev, status.st_ino)) in above:
+        return
+    with os.scandir(folder or ".") as found:
+        entries = [(each.name, each.is_dir()) for each in found]
+    for name, is_folder in entries:
+        path, below = posixpath.join(folder, name), (*parts, name)
+        yield "/".join(below), _Entry(path, is_folder)
+        if is_folder and _may_lead_to(below, patterns):
+            yield from _walk(path, patterns, below, (*above, identity))
+
+
+def _may_lead_to(folders: Sequence[str], patterns: Sequence[str]) -> bool:
+    for position, folder in enumerate(folders):
+        if position == len(patterns) or patterns[position] == "**":
+            asks_for_hidden = any(pattern[:1] in "._" for pattern in patterns[position:])
+            return asks_for_hidden or all(map(_is_visible, folders[position:]))
+        if not _fits(folder, patterns[position]):
+            return False
+    return True
+
+
+def _local_indexes(folder: str, name: str) -> dict[str, _Entry]:
     try:
-        if source.is_local:  # where asking after every neighbour would cost a call for each
-            names = [n for n in os.listdir(folder or ".") if n.startswith(prefix)]
-            found = {n: filesystem.get_file_info(posixpath.join(folder, n)) for n in names}
-        else:
-            found = _list(source, folder, recursive=False)
+        names = os.listdir(folder or ".")
+    except OSError:
+        return {}  # one may be allowed to read a file and not to list its folder
+    prefix = _index_prefix(_escaped(name))
+    return {n: _Entry(posixpath.join(folder, n)) for n in names if n.startswith(prefix)}
+
+
+def _beside(source: FileSource, folder: str, name: str) -> dict[str, _Entry]:
+    """A file, and what may be its indexes. Nothing if it is no file."""
+    try:
+        found = _list(source, folder, recursive=False)
     except OSError as error:
         if "NETWORK_CONNECTION" in str(error):
             raise
-        found = {}  # one may be allowed to read a file and not to list its folder
-    entry = found.get(name) or filesystem.get_file_info(posixpath.join(folder, name))
-    return {n: e for n, e in found.items() if n.startswith(prefix)} | {name: entry}
+        found = {}
+    if name not in found:
+        info = source.filesystem.get_file_info(posixpath.join(folder, name))
+        found |= {name: _entry(info)} if info.is_file else {}
+    if name not in found or found[name].is_folder:
+        return {}
+    prefix = _index_prefix(_escaped(name))
+    return {n: entry for n, entry in found.items() if n == name or n.startswith(prefix)}
 
 
-def _list(source: FileSource, folder: str, *, recursive: bool) -> dict[str, fs.FileInfo]:
-    entries = source.filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
-    return {entry.path[len(folder.rstrip("/")) :].lstrip("/"): entry for entry in entries}
+def _list(source: FileSource, folder: str, *, recursive: bool) -> dict[str, _Entry]:
+    found = source.filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
+    return {info.path[len(folder.rstrip("/")) :].lstrip("/"): _entry(info) for info in found}
 
 
-def _stored(source: FileSource, name: str, entry: fs.FileInfo) -> StoredFile:
+def _entry(info: fs.FileInfo) -> _Entry:
+    return _Entry(info.path, info.type == fs.FileType.Directory, info.size or 0, info.mtime_ns or 0)
+
+
+def _stored(source: FileSource, name: str, entry: _Entry) -> StoredFile:
     if not source.is_local:
-        return StoredFile(entry.path, name, entry.size, entry.mtime_ns or 0)
+        return StoredFile(entry.path, name, entry.size, entry.modified_ns)
     with reading(source, entry.path):
         status = os.stat(entry.path)
+        if not stat.S_ISREG(status.st_mode):  # a pipe could be read only once, or never
+            raise OSError("it is not a regular file")
     return StoredFile(entry.path, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
@@ -209,10 +288,16 @@ def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
     if patterns[0] == "**":
         deeper = bool(parts) and _is_visible(parts[0]) and len(patterns) > 1
         return _matches(parts, patterns[1:]) or (deeper and _matches(parts[1:], patterns))
-    if not parts or not fnmatch.fnmatchcase(parts[0], patterns[0]):
+    if not parts or not _fits(parts[0], patterns[0]):
+        return False
+    if len(parts) == 1 and patterns[0].endswith("*") and _NOT_DATA.fullmatch(parts[0]):
         return False
     asked_for = _is_visible(parts[0]) or patterns[0][0] in "._"
     return asked_for and _matches(parts[1:], patterns[1:])
+
+
+def _fits(part: str, pattern: str) -> bool:
+    return part == pattern or fnmatch.fnmatchcase(part, pattern)
 
 
 def _is_visible(part: str) -> bool:
@@ -227,6 +312,12 @@ def _escaped(name: str) -> str:
 def _index_prefix(pattern: str) -> str:
     """Several tables may share a folder. Other readers pass over a name that starts with `_`."""
     return f"_asyncexec.{hashlib.sha256(os.fsencode(pattern)).hexdigest()[:8]}."
+
+
+def _changed(source: FileSource, file: StoredFile) -> DataError:
+    return DataError(
+        f"{source.label(file.path)} changed while it was being read", sqlstate=UNREADABLE
+    )
 
 
 def _missing(source: FileSource, path: str) -> DataError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Generator, Sequence
@@ -13,6 +14,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from asyncexec.storage.columns import StoredColumns, stored_name
 from asyncexec.storage.listing import StoredFile, open_file, read_range, reading
 from asyncexec.storage.sources import FileSource
 
@@ -21,8 +23,10 @@ MAGIC = b"PAR1"
 # Bytes that are read to save a request: at the end of a file, and between two columns.
 _LOCAL_SLACK, _REMOTE_SLACK = 16 << 10, 1 << 20
 _STREAM_BUFFER_BYTES = 4 << 20
-# What a value of a type with no fixed width is taken to need, where a dictionary hides it.
-_VALUE_BYTES = 24
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "INT96": 8, "DOUBLE": 8}
+_VALUE_BYTES = 24  # the least that a value of any other type is taken to need
+_TOO_LONG_FOR_STATISTICS = 4096
+_SAMPLED_GROUPS = 4
 # Nanoseconds would wrap around for the years that old writers keep in this type.
 _OPTIONS = {"pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
 
@@ -45,33 +49,42 @@ class ParquetFile:
             footer = self._read_footer()
             opened = pq.ParquetFile(pa.BufferReader(MAGIC + footer), **_OPTIONS)
             self._metadata = metadata = opened.metadata
-            self.schema: pa.Schema = opened.schema_arrow
+            paths = opened.reader.column_paths
+            intervals = {
+                path[0]
+                for leaf, path in enumerate(paths)
+                if len(path) == 1 and metadata.schema.column(leaf).converted_type == "INTERVAL"
+            }
+            self._columns = StoredColumns(opened.schema_arrow, source.label(file.path), intervals)
+            self.schema: pa.Schema = self._columns.schema
             self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+            if any(group.num_columns != len(paths) for group in self._groups) or (
+                sum(group.num_rows for group in self._groups) != metadata.num_rows
+            ):
+                raise OSError("its footer is damaged")
         self.digest = hashlib.blake2b(footer, digest_size=16).hexdigest()
         self.nbytes = 8 * len(footer)  # about what it takes once parsed
         self.group_rows = np.array([group.num_rows for group in self._groups], np.int64)
         self.rows = int(self.group_rows.sum())
         self._leaves: defaultdict[str, list[int]] = defaultdict(list)
-        for leaf, path in enumerate(opened.reader.column_paths):
-            self._leaves[path[0]].append(leaf)
+        for leaf, path in enumerate(paths):
+            self._leaves[self._columns.names[path[0]]].append(leaf)
         self._statistics: dict[str, Statistics | None] = {}
         self._sizes: dict[str, npt.NDArray[np.int64]] = {}
 
     def statistics(self, column: str) -> Statistics | None:
         if column not in self._statistics:
-            self._statistics[column] = self._gather_statistics(column)
+            with reading(self._source, self._file.path):
+                self._statistics[column] = self._gather_statistics(column)
         return self._statistics[column]
 
     def group_bytes(self, columns: Sequence[str]) -> npt.NDArray[np.int64]:
         """About what each row group takes in memory."""
         for name in {*columns} - self._sizes.keys():
-            stored = [
-                sum(group.column(leaf).total_uncompressed_size for leaf in self._leaves[name])
-                for group in self._groups
-            ]
-            arrow = self.schema.field(name).type
-            width = max(arrow.bit_width // 8, 1) if pa.types.is_primitive(arrow) else _VALUE_BYTES
-            self._sizes[name] = np.maximum(np.array(stored, np.int64), self.group_rows * width)
+            with reading(self._source, self._file.path):
+                self._sizes[name] = sum(
+                    map(self._leaf_bytes, self._leaves[name]), 0 * self.group_rows
+                )
         return sum((self._sizes[name] for name in columns), np.zeros_like(self.group_rows))
 
     def read(self, groups: Sequence[int], columns: Sequence[str]) -> tuple[pa.Table, int]:
@@ -84,7 +97,20 @@ class ParquetFile:
                 fetched = _Fetched(opened, self._file.size, self._ranges(groups, leaves))
                 reader = self._reader(pa.PythonFile(fetched, "r"))
                 table = reader.read_row_groups(groups, column_indices=leaves, use_threads=False)
-            return table, fetched.nbytes
+            if table.num_rows != self.group_rows[list(groups)].sum():
+                raise OSError("it has other rows than its footer says")
+            return self._columns.conform(table), fetched.nbytes
+
+    def checksum(self, column: str) -> int:
+        """Of the column's bytes, which the footer says little about."""
+        crc, leaves = 0, self._leaves.get(stored_name(self.schema, column) or "", [])
+        with reading(self._source, self._file.path), open_file(self._source, self._file) as opened:
+            for group in range(len(self._groups)):
+                for start, length in self._ranges([group], leaves):
+                    for done in range(0, length, _STREAM_BUFFER_BYTES):
+                        step = min(_STREAM_BUFFER_BYTES, length - done)
+                        crc = zlib.crc32(read_range(opened, start + done, step), crc)
+        return crc
 
     def stream(
         self, group: int, columns: Sequence[str], rows: int
@@ -96,8 +122,25 @@ class ParquetFile:
             buffer_size = max(_STREAM_BUFFER_BYTES // len(leaves), self._slack)
             reader = self._reader(opened, buffer_size=buffer_size)
             for batch in reader.iter_batches(rows, [group], leaves, use_threads=False):
-                yield pa.Table.from_batches([batch]), nbytes
+                yield self._columns.conform(pa.Table.from_batches([batch])), nbytes
                 nbytes = 0
+
+    def _chunks(self, leaf: int) -> list[pq.ColumnChunkMetaData]:
+        """Arrow ends the process if it is asked for the statistics of a chunk of another type."""
+        wanted = self._metadata.schema.column(leaf).physical_type
+        chunks = [group.column(leaf) for group in self._groups]
+        if any(chunk.physical_type != wanted for chunk in chunks):
+            raise OSError("its footer is damaged")
+        return chunks
+
+    def _leaf_bytes(self, leaf: int) -> npt.NDArray[np.int64]:
+        """The stored size says little where a dictionary or a run has shortened it."""
+        chunks = self._chunks(leaf)
+        width = _WIDTHS.get(self._metadata.schema.column(leaf).physical_type) or max(
+            (_value_bytes(chunk) for chunk in chunks[:_SAMPLED_GROUPS]), default=0
+        )
+        sizes = [max(chunk.total_uncompressed_size, chunk.num_values * width) for chunk in chunks]
+        return np.array(sizes, np.int64)
 
     def _reader(self, opened: pa.NativeFile, buffer_size: int = 0) -> pq.ParquetReader:
         reader = pq.ParquetReader()
@@ -146,7 +189,7 @@ class ParquetFile:
         if pa.types.is_nested(stored):
             return None
         [leaf] = self._leaves[column]
-        found = [group.column(leaf).statistics for group in self._groups]
+        found = [chunk.statistics for chunk in self._chunks(leaf)]
         nulls = np.array([s.null_count if s and s.has_null_count else -1 for s in found], np.int64)
         bounded = [s if s and s.has_min_max else None for s in found]
         try:
@@ -162,6 +205,16 @@ class ParquetFile:
         except (pa.ArrowException, ValueError, TypeError, OverflowError):
             low = high = pa.nulls(len(found), arrow)
         return Statistics(low, high, nulls != 0, nulls != self.group_rows)
+
+
+def _value_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    """A guess, from the only two values that the footer may show."""
+    statistics = chunk.statistics
+    if statistics is None or statistics.null_count == chunk.num_values:
+        return _VALUE_BYTES
+    if not statistics.has_min_max:
+        return max(_VALUE_BYTES, min(chunk.total_uncompressed_size, _TOO_LONG_FOR_STATISTICS))
+    return max(_VALUE_BYTES, min(len(statistics.min_raw), len(statistics.max_raw)))
 
 
 def no_columns(rows: int) -> pa.Table:

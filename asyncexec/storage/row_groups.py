@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from asyncexec.errors import StaleCatalog
 from asyncexec.storage.buffer_pool import BufferPool
+from asyncexec.storage.columns import stored_names
 from asyncexec.storage.file_set import FileSet
 from asyncexec.storage.index import Index
 from asyncexec.storage.parquet import ParquetFile
@@ -29,7 +30,7 @@ def block_bytes(files: FileSet, index: Index, columns: Sequence[str]) -> int:
     """About what the largest takes, judging by the first file."""
     sample = files.samples[0]
     assert isinstance(sample, ParquetFile)
-    sizes = sample.group_bytes([name for name in columns if name in sample.schema.names])
+    sizes = sample.group_bytes(stored_names(sample.schema, columns))
     row_bytes = sizes.sum() / sample.rows if sample.rows else 32 * len(columns)
     return max(int(sizes.max(initial=1)), int(row_bytes * index.header.largest_group_rows), 1)
 
@@ -51,7 +52,7 @@ def pool_of(
                 raise StaleCatalog(f"{files.label(files.files[position])} is newer than its index")
             start = block - int(first_blocks[position])
             groups = range(start, min(start + count - len(found), then.row_groups))
-            names = [name for name in columns if name in described.schema.names]
+            names = stored_names(described.schema, columns)
             table, nbytes = described.read(groups, names)
             offset = 0
             for rows in described.group_rows[start : groups.stop].tolist():

@@ -88,6 +88,8 @@ class FileSource:
 
     def label(self, path: str) -> str:
         """For messages. It has no keys."""
+        if self.rows is not None:
+            return f'the Arrow table "{self.table}"'
         return path if self.s3 is None else f"s3://{path}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from asyncexec.errors import ClosedError, DataError, PlanError, suggest
 from asyncexec.runtime.tasks import together
 from asyncexec.storage.buffer_pool import BufferPool
-from asyncexec.storage.file_set import FileSet
+from asyncexec.storage.file_set import FileSet, has_no_type, known_fields
 from asyncexec.storage.formats import Described, describe
 from asyncexec.storage.index import Index
 from asyncexec.storage.listing import Listing, StoredFile, list_files
@@ -27,6 +27,7 @@ THREADS = 32
 # Of footers and index directories, and of each pool of row groups.
 MAX_KEPT_BYTES = POOL_BYTES = 64 << 20
 MAX_POOLS = 4
+_MAX_SAMPLES_FOR_TYPES = 16
 _CLOSE_SECONDS = 0.25
 
 _log = logging.getLogger("asyncexec.files")
@@ -35,6 +36,8 @@ _log = logging.getLogger("asyncexec.files")
 class Store:
     def __init__(self, sources: Mapping[str, FileSource]) -> None:
         self.sources = sources
+        # By table: the columns that a scan has found to need a server, which its plan lacked.
+        self.text_columns: defaultdict[str, set[str]] = defaultdict(set)
         self._threads = ThreadPoolExecutor(THREADS, "asyncexec files")
         self._running: set[Future[Any]] = set()
         self._closed = False
@@ -55,10 +58,10 @@ class Store:
         if source.rows is not None:
             listing = Listing("", "", (StoredFile("", "", 0, 0),), ())
         else:
-            listing = await self.run(list_files, source)
-        if known is not None and known.listing == listing:
+            listing = await self.run(_list_anew, source, known and known.listing)
+        if known is not None and (known.listing is listing or source.rows is not None):
             return known
-        settled = all(f.is_settled for f in (*listing.files, *dict(listing.indexes).values()))
+        settled = await self.run(_is_settled, listing)
         found = await self._examine(source, listing)
         if settled:
             self._sets[table] = found
@@ -118,8 +121,7 @@ class Store:
         return future
 
     async def _examine(self, source: FileSource, listing: Listing) -> FileSet:
-        texts = (f for f in listing.files[1:] if (source.format or f.format_by_suffix) == "csv")
-        sampled = [*listing.files[:1], *texts]
+        sampled = [*listing.files[:1], *await self.run(_other_csv_files, source, listing)]
         work = [self.run(self.describe, source, file) for file in sampled]
         checks = [self.run(self._check_index, source, listing, f) for _, f in listing.indexes]
         done: list[Any] = await together([*work, *checks])
@@ -128,7 +130,14 @@ class Store:
         for column, why in unusable.items():
             _log.warning("the index on %r of %r is not used: %s", column, source.table, why)
         usable = {column: index for column, index in indexes.items() if column not in unusable}
-        return FileSet(source, listing, done[: len(work)], usable, unusable)
+        samples = done[: len(work)]
+        for file in listing.files[1:_MAX_SAMPLES_FOR_TYPES]:
+            if not any(map(has_no_type, known_fields(samples))):
+                break
+            samples.append(await self.run(self.describe, source, file))
+        files = FileSet(source, listing, samples, usable, unusable)
+        await self.run(lambda: (files.shape, files.estimated_rows))  # slow with many files
+        return files
 
     def _check_index(self, source: FileSource, listing: Listing, file: StoredFile) -> Index | str:
         """The index, or why it cannot be used."""
@@ -144,6 +153,10 @@ class Store:
             described = self.describe(source, now)
             if not isinstance(described, ParquetFile) or described.digest != then.digest:
                 return "it is older than its files"
+            # Other values can leave the same footer. A copy or a chmod also brings us here.
+            if now.changed_ns >= file.modified_ns and then.keys_crc is not None:
+                if described.checksum(index.header.column) != then.keys_crc:
+                    return "it is older than its files"
         return index
 
     def _recall(
@@ -171,3 +184,17 @@ class Store:
                 _, oldest = self._kept.popitem(last=False)
                 self._kept_bytes -= oldest.result().nbytes if oldest.done() else 0
         return found
+
+
+def _list_anew(source: FileSource, known: Listing | None) -> Listing:
+    """`known` itself if nothing has changed."""
+    listing = list_files(source)
+    return known if known is not None and known == listing else listing
+
+
+def _is_settled(listing: Listing) -> bool:
+    return all(file.is_settled for file in (*listing.files, *dict(listing.indexes).values()))
+
+
+def _other_csv_files(source: FileSource, listing: Listing) -> list[StoredFile]:
+    return [f for f in listing.files[1:] if (source.format or f.format_by_suffix) == "csv"]

@@ -198,7 +198,8 @@ def _as_array(test: Tree, met: PgType | None) -> Tree | None:
     if len(items) <= _MAX_COMPARED_ONE_BY_ONE or met is None or any(bindings(items)):
         return None
     array: Tree = {"A_ArrayExpr": {"elements": items}}
-    if all(item.get("A_Const", {}).keys() & {"sval", "isnull"} for item in items):
+    untyped = all(item.get("A_Const", {}).keys() & {"sval", "isnull"} for item in items)
+    if untyped or met.kind in STRINGS:
         array = _cast(array, types.array_of(met))
     elif met.kind is Kind.FLOAT4:
         return None  # its numbers would become reals

@@ -31,8 +31,18 @@ from asyncexec.sql import quote
 from asyncexec.sql.deparse import hole
 from asyncexec.sql.parse import expression
 from asyncexec.sql.tree import Tree, column, conjunction, conjuncts, without
+from asyncexec.storage.columns import stored_name
 from asyncexec.values import types
 from asyncexec.values.types import Column, PgType
+
+_READING_SETTINGS = ("timezone", "datestyle", "intervalstyle", "timezone_abbreviations")
+_FITTERS = {
+    "interval": 'pg_catalog."interval"({}, {})',
+    "numeric": 'pg_catalog."numeric"({}, {})',
+    "timetz": "pg_catalog.timetz({}, {})",
+    "bit": 'pg_catalog."bit"({}, {}, false)',
+    "varbit": "pg_catalog.varbit({}, {}, false)",
+}
 
 
 async def scan_files(context: Context, query: Tree) -> Tree | None:
@@ -111,7 +121,9 @@ async def _targets(
         real = source.real_names[name]
         attribute = table.columns[real]
         modifier = attribute.declared_type[1]
-        if pg_type.kind in types.NUMERICS or pg_type.element is not None:
+        base = pg_type.element or pg_type
+        by_server = modifier >= 0 and _fitter(pg_type) is not None
+        if base.kind in types.NUMERICS and not by_server:
             modifier = -1
         targets[real] = Target(
             real,
@@ -119,8 +131,23 @@ async def _targets(
             modifier,
             bool(table.holders) and all(r.columns[real].not_null for r in table.holders),
             context.catalog.shards.conventions.in_utc,
+            _reading_settings(context),
+            by_server,
         )
     return targets
+
+
+def _reading_settings(context: Context) -> str:
+    conventions = context.catalog.shards.conventions
+    given = (*conventions.chosen.items(), *context.options.settings)
+    values = {name.lower(): value.lower() for name, value in given}
+    values |= {"timezone": "utc"} if conventions.in_utc else {}
+    return "; ".join(values.get(name, "") for name in _READING_SETTINGS)
+
+
+def _fitter(pg_type: PgType) -> str | None:
+    """The call by which a server applies a modifier that `Target` cannot, as an INSERT would."""
+    return _FITTERS.get(pg_type.origin[1] if pg_type.origin else str(pg_type))
 
 
 def _with_labels(described: PgType, declared: PgType) -> PgType:
@@ -130,15 +157,19 @@ def _with_labels(described: PgType, declared: PgType) -> PgType:
 def _fitting(context: Context, source: TableSource, targets: dict[str, Target]) -> Fitting:
     table, files = source.table, source.table.files
     assert files is not None
-    fitting = Fitting(targets, casts=bool(table.relations), whole=source.read_whole)
+    fitting = Fitting(targets, casts=bool(table.relations), whole=source.read_whole, planned=True)
 
     def stored(name: str) -> PgType:
         as_text = files.has_text_for_values or name in files.partition_keys
-        return types.TEXT if as_text else files.columns.get(name, targets[name].type)
+        own = stored_name(files.samples[0].schema, name) if files.samples else None
+        return types.TEXT if as_text else files.columns.get(own or name, targets[name].type)
 
     parsed = [name for name, target in targets.items() if target.may_need_parsing(stored(name))]
     if not table.relations:  # what has given a column its type is read here, or never
         parsed = [name for name in parsed if name not in files.partition_keys]
+    # Only some of the files have been looked at, and a run may have met text in another.
+    noted = context.catalog.shards.store.text_columns[files.source.table]
+    parsed += [name for name in targets if name in noted and name not in parsed]
     if not parsed or context.options.evaluator is False:
         return fitting
     writer = Writer(context, "run")
@@ -147,7 +178,9 @@ def _fitting(context: Context, source: TableSource, targets: dict[str, Target]) 
     for number, name in enumerate(parsed):
         writer.arguments[InputColumn(number, 0)] = types.array_of(types.TEXT)
         pg_type = context.carried_type(targets[name].type, shard)
-        values.append(f"unnest(${number + 1}::text[])::{writer.type_name(pg_type, shard)}")
+        value = f"unnest(${number + 1}::text[])::{writer.type_name(pg_type, shard)}"
+        fitter = _fitter(pg_type) if targets[name].fitted_by_server else None
+        values.append(fitter.format(value, targets[name].modifier) if fitter else value)
     columns = tuple(Column(name, targets[name].type) for name in parsed)
     parser = context.scan(f"SELECT {', '.join(values)}", writer, shard, columns, evaluates=True)
     return replace(fitting, parser=parser, parsed=parsed)
