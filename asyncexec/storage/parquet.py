@@ -125,22 +125,24 @@ class ParquetFile:
                 yield self._columns.conform(pa.Table.from_batches([batch])), nbytes
                 nbytes = 0
 
-    def _chunks(self, leaf: int) -> list[pq.ColumnChunkMetaData]:
+    def _chunks(self, leaf: int, most: int | None = None) -> list[pq.ColumnChunkMetaData]:
         """Arrow ends the process if it is asked for the statistics of a chunk of another type."""
         wanted = self._metadata.schema.column(leaf).physical_type
-        chunks = [group.column(leaf) for group in self._groups]
+        chunks = [group.column(leaf) for group in self._groups[:most]]
         if any(chunk.physical_type != wanted for chunk in chunks):
             raise OSError("its footer is damaged")
         return chunks
 
     def _leaf_bytes(self, leaf: int) -> npt.NDArray[np.int64]:
         """The stored size says little where a dictionary or a run has shortened it."""
-        chunks = self._chunks(leaf)
-        width = _WIDTHS.get(self._metadata.schema.column(leaf).physical_type) or max(
-            (_value_bytes(chunk) for chunk in chunks[:_SAMPLED_GROUPS]), default=0
+        described, values = self._metadata.schema.column(leaf), self.group_rows
+        width = _WIDTHS.get(described.physical_type) or max(
+            map(_value_bytes, self._chunks(leaf, _SAMPLED_GROUPS)), default=0
         )
-        sizes = [max(chunk.total_uncompressed_size, chunk.num_values * width) for chunk in chunks]
-        return np.array(sizes, np.int64)
+        if described.max_repetition_level:
+            values = np.array([group.column(leaf).num_values for group in self._groups], np.int64)
+        stored = [group.column(leaf).total_uncompressed_size for group in self._groups]
+        return np.maximum(np.array(stored, np.int64), values * width)
 
     def _reader(self, opened: pa.NativeFile, buffer_size: int = 0) -> pq.ParquetReader:
         reader = pq.ParquetReader()
