@@ -6,9 +6,10 @@ written by itself and put back in parentheses, and the whole is parsed again and
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import postgast
@@ -35,6 +36,7 @@ _HOLE = re.compile(rf"{_MARK}h(\d+)")
 _PIECE = re.compile(rf"(?:SELECT {_MARK}s|{_MARK}p)(\d+)")
 _PARSER_VERSION = postgast.parse("").version
 
+_MAX_DEPARSED_ROWS = 16
 _COMPOUND = frozenset(
     "A_Expr BoolExpr NullTest BooleanTest CollateClause JsonIsPredicate XmlExpr "
     "OperatorChain".split()
@@ -59,6 +61,11 @@ class Template:
         return "".join(parts)
 
 
+@dataclass(frozen=True)
+class _Rows:
+    template: Template  # a long VALUES list, but for its first and last parentheses
+
+
 def hole(value: object, alias: str | None = None) -> Tree:
     """An expression, or with an `alias` an item of FROM, whose text is given later."""
     return {"Hole": {"_value": value, "_alias": alias}}
@@ -70,6 +77,9 @@ def deparse(query: Tree, kind: str = "SelectStmt") -> Template:
     several: list[Tree] = []
 
     def mark(kind: str, fields: Tree) -> Tree | None:
+        if kind == "SelectStmt" and len(fields.get("valuesLists", ())) > _MAX_DEPARSED_ROWS:
+            rows = [{"List": {"items": [hole(_write_rows(fields["valuesLists"]))]}}]
+            return {kind: transform(fields | {"valuesLists": rows}, mark)}
         if kind == "LockingClause":
             named = ({"RangeVar": _relation(alias)} for alias in fields["_of"])
             return {kind: fields | {"lockedRels": list(named)}}
@@ -77,6 +87,8 @@ def deparse(query: Tree, kind: str = "SelectStmt") -> Template:
             values.append(fields["typeName"]["Hole"]["_value"])
             type_name = {"names": string_nodes([f"{_MARK}h{len(values) - 1}"]), "typemod": -1}
             return {kind: {"arg": transform(fields["arg"], mark), "typeName": type_name}}
+        if kind == "TypeCast" and (word := _spelled_out(fields)):
+            return {kind: fields | {"arg": {"A_Const": {"sval": {"sval": word}}}}}
         if kind == "MultiAssignRef":  # each of them must repeat the first one's source
             several.append(transform(fields["source"], mark) if "source" in fields else several[-1])
             return {kind: fields | {"source": several[-1]}}
@@ -103,7 +115,9 @@ def deparse(query: Tree, kind: str = "SelectStmt") -> Template:
             hint="Rewrite its most unusual construct, or run it as it is with each().",
         )
     parts = _HOLE.split(text)
-    return Template(tuple(parts[::2]), tuple(values[int(number)] for number in parts[1::2]))
+    held = (values[int(number)] for number in parts[1::2])
+    inner = (h.template if isinstance(h, _Rows) else Template(("", ""), (h,)) for h in held)
+    return _joined([parts[0], *chain(*zip(inner, parts[2::2], strict=True))])
 
 
 def deparse_expression(node: Tree) -> Template:
@@ -118,6 +132,56 @@ def deparse_sample(clause: Tree) -> Template:
     return Template(
         (written.texts[0].removeprefix("SELECT FROM t"), *written.texts[1:]), written.holes
     )
+
+
+def _joined(parts: Iterable[str | Template]) -> Template:
+    texts: list[list[str]] = [[]]
+    holes: list[object] = []
+    for part in parts:
+        first, *rest = (part,) if isinstance(part, str) else part.texts
+        texts[-1].append(first)
+        texts += ([text] for text in rest)
+        holes += () if isinstance(part, str) else part.holes
+    return Template(tuple(map("".join, texts)), tuple(holes))
+
+
+def _write_rows(rows: list[Tree]) -> _Rows:
+    """The deparser and its check cost a hundred times more for each of these simple values."""
+    type_names: dict[str, Template] = {}
+
+    def write(node: Tree) -> Sequence[str | Template]:
+        kind, fields = unwrap(node)
+        if kind == "SetToDefault":
+            return ["DEFAULT"]
+        if kind == "Hole":
+            return [Template(("", ""), (fields["_value"],))]
+        if kind == "A_Const" and "bsval" not in fields:
+            return [_write_literal(node)]
+        if kind != "TypeCast":
+            return [deparse_expression(node)]
+        if (key := repr(fields["typeName"])) not in type_names:
+            empty = {"arg": {"A_Const": {"isnull": True}}}
+            type_names[key] = deparse_expression({kind: fields | empty})
+        before, *rest = type_names[key].texts
+        head, tail = before.split("NULL", 1)
+        return [
+            f"{head}(",
+            *write(fields["arg"]),
+            Template((f"){tail}", *rest), type_names[key].holes),
+        ]
+
+    parts: list[str | Template] = []
+    for row in rows:
+        for position, item in enumerate(row["List"]["items"]):
+            parts += (", " if position else "), (", *write(item))
+    return _Rows(_joined(parts[1:]))
+
+
+def _spelled_out(cast: Tree) -> str | None:
+    """The deparser would drop the cast of `'t'::boolean`."""
+    is_boolean = cast["typeName"]["names"] == string_nodes(["pg_catalog", "bool"])
+    text = cast["arg"].get("A_Const", {}).get("sval", {}).get("sval")
+    return {"t": "true", "f": "false"}.get(text) if is_boolean else None
 
 
 def _relation(name: str) -> Tree:
@@ -187,13 +251,19 @@ def _write_literal(node: Tree) -> str:
         return str(fields["ival"].get("ival", 0))
     if "sval" in fields:
         return quote.literal(fields["sval"].get("sval", ""))
+    if "fval" in fields:
+        return str(fields["fval"]["fval"])
+    if "boolval" in fields:
+        return "true" if fields["boolval"].get("boolval") else "false"
+    if "isnull" in fields:
+        return "NULL"
     return _write_expression(node)
 
 
-def _write_chain(chain: Tree) -> str:
-    first, *rest = (f"({_write_expression(operand)})" for operand in chain["operands"])
+def _write_chain(links: Tree) -> str:
+    first, *rest = (f"({_write_expression(operand)})" for operand in links["operands"])
     steps = (
-        f" {operator} {text})" for operator, text in zip(chain["operators"], rest, strict=True)
+        f" {operator} {text})" for operator, text in zip(links["operators"], rest, strict=True)
     )
     return "(" * len(rest) + first + "".join(steps)
 
