@@ -43,7 +43,8 @@ def _orderings(query: Tree) -> Iterator[list[Tree] | None]:
         if kind == "SelectStmt":
             for item in fields.get("sortClause", ()):
                 keys.add(id(item["SortBy"]))
-                known = fields["_block"].names is not None and "branches" not in fields
+                listed = not fields.keys() & {"branches", "valuesLists"}
+                known = fields["_block"].names is not None and listed
                 yield [resolved(item["SortBy"]["node"], fields)] if known else None
         elif kind == "SortBy" and id(fields) not in keys:
             yield [fields["node"]]

@@ -63,6 +63,7 @@ def plain_slice(query: Tree, parameters: Sequence[PgType]) -> Slice | None:
     """None unless LIMIT and OFFSET are each absent, a whole number or a parameter."""
 
     def read(node: Tree | None) -> int | Arg | None:
+        node = node and _without_idle_cast(node, parameters)
         constant = (node or {}).get("A_Const", {})
         if node is None or constant.get("isnull"):
             return None
@@ -83,6 +84,15 @@ def plain_slice(query: Tree, parameters: Sequence[PgType]) -> Slice | None:
     except _Computed:
         return None
     return None if query["limitOption"] == "LIMIT_OPTION_WITH_TIES" else found
+
+
+def _without_idle_cast(node: Tree, parameters: Sequence[PgType]) -> Tree:
+    """Such as that of `$1::integer`, which is how SQLAlchemy writes every limit."""
+    cast = node.get("TypeCast")
+    if cast is None or not isinstance(held := hole_value(cast["arg"]), Param):
+        return node
+    name = strings(cast["typeName"].get("names", ()))[-1:]
+    return cast["arg"] if name == [parameters[held.number - 1].kind.value] else node
 
 
 def ended(node: Node, wanted: Slice, width: int, with_keys: int) -> Node:

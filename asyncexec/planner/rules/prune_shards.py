@@ -4,7 +4,7 @@ Every condition that counts here is false for NULL, so it prunes under an outer 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from asyncexec.catalog.catalog import Catalog, Table
@@ -194,7 +194,8 @@ def key_value(node: Tree, key_type: PgType | None) -> _Value | None:
     if kind == "TypeCast":
         # Only a cast that cannot change a value that is a key.
         wanted = key_type.kind if key_type else Kind.TEXT
-        harmless = INTEGERS if wanted in INTEGERS else (wanted,)
+        harmless: Collection[str] = INTEGERS if wanted in INTEGERS else (wanted,)
+        harmless = (*harmless, "varchar") if wanted is Kind.TEXT else harmless
         name = fields["typeName"]
         return (
             key_value(fields["arg"], key_type)
