@@ -55,6 +55,16 @@ def hash_remainders_of_bytes(keys: npt.NDArray[np.uint8], modulus: int) -> npt.N
     return remainders
 
 
+def hash_remainders_of_floats(
+    keys: npt.NDArray[np.float64], modulus: int
+) -> npt.NDArray[np.uint64]:
+    """Both zeros hash alike, and so does every NaN."""
+    data = np.where(np.isnan(keys), np.nan, keys).view(np.uint8).reshape(-1, 8)
+    found = hash_remainders_of_bytes(data, modulus)
+    found[keys == 0] = (_SEED + _COMBINING_CONSTANT) % 2**64 % modulus
+    return found
+
+
 def _hash_numeric(key: Decimal) -> int:
     """Of its digits in base 10,000, less the zeros at either end, and of the first's place."""
     if not key:

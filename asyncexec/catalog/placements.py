@@ -13,13 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncexec.catalog.checks import keyed, names
-from asyncexec.catalog.hashing import hash_remainder, hash_remainders, hash_remainders_of_bytes
+from asyncexec.catalog.hashing import (
+    hash_remainder,
+    hash_remainders,
+    hash_remainders_of_bytes,
+    hash_remainders_of_floats,
+)
 from asyncexec.catalog.keys import NotAKey, has_known_order, read_key
 from asyncexec.errors import ConfigurationError, suggest
 from asyncexec.values import buffers
 from asyncexec.values.batch import Indices, Vector
 from asyncexec.values.text import to_texts
 from asyncexec.values.types import (
+    FLOATS,
     INTEGERS,
     MICROSECONDS_PER_DAY,
     MOMENTS,
@@ -166,8 +172,10 @@ class Locator:
 def _hashed(keys: Vector, modulus: int) -> npt.NDArray[np.uint64] | None:
     """None for a type whose keys must be hashed one by one."""
     pg_type, array = keys
-    if pg_type.kind in INTEGERS:
+    if pg_type.kind in (*INTEGERS, Kind.BOOL, Kind.OID, Kind.TIME):
         return hash_remainders(buffers.numbers(array.cast("int64"), np.int64), modulus)
+    if pg_type.kind in FLOATS:
+        return hash_remainders_of_floats(buffers.numbers(array.cast("float64"), "<f8"), modulus)
     if pg_type.kind is Kind.UUID:
         return hash_remainders_of_bytes(
             buffers.numbers(array, "V16").view(np.uint8).reshape(-1, 16), modulus
@@ -177,7 +185,8 @@ def _hashed(keys: Vector, modulus: int) -> npt.NDArray[np.uint64] | None:
         infinite = np.isin(ticks, (np.iinfo(ticks.dtype).min, np.iinfo(ticks.dtype).max))
         epoch = POSTGRES_EPOCH_DAYS * (1 if pg_type.kind is Kind.DATE else MICROSECONDS_PER_DAY)
         return hash_remainders(np.where(infinite, ticks, ticks - epoch).astype(np.int64), modulus)
-    if pg_type.kind not in STRINGS or (pg_type.collation and not pg_type.collation.deterministic):
+    bytewise = not pg_type.collation or pg_type.collation.deterministic
+    if pg_type.kind not in (*STRINGS, Kind.BYTEA) or not bytewise:
         return None
     texts = pc.ascii_rtrim(array, " ") if pg_type.kind is Kind.BPCHAR else array
     lengths = buffers.numbers(pc.binary_length(texts), np.int32)
