@@ -31,7 +31,7 @@ def numbers(array: pa.Array, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
     if array.null_count:
         values = values.copy()
-        values[~valid(array)] = 0
+        values[~valid(array)] = np.zeros(1, dtype)
     return values
 
 
