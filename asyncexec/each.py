@@ -41,6 +41,15 @@ class Each:
 
     def plan(self, shards: Iterable[str]) -> Append:
         *before, last = self._statements
+        for shape in map(outline, self._statements):
+            if not shape.command:
+                raise PlanError("the SQL is empty", sqlstate="42601")
+            if shape.controls_session:
+                raise PlanError(
+                    f"each cannot run {shape.command}: the executor manages the session",
+                    sqlstate="0A000",
+                    hint="A script is one transaction already. To load rows, use copy().",
+                )
         if before and self._args:
             raise PlanError("a script of several statements takes no arguments", sqlstate="42601")
         return Append(
@@ -154,22 +163,23 @@ class _Apart:
         try:
             batches = await query.collect()
         except Error as error:
-            if error.sqlstate not in _NEEDS_NO_TRANSACTION or node.before or node.scan.args:
+            if error.sqlstate not in _NEEDS_NO_TRANSACTION or node.scan.args:
                 raise
             self._reports_status = True
-            return [status_row(shard.name, await self._run_outside(node.scan.sql, shard))]
+            script = [scan.sql for scan in (*node.before, node.scan)]
+            return [status_row(shard.name, await self._run_outside(script, shard))]
         self._reports_status |= query.reports_status
         self._affected_rows += query.affected_rows or 0
         return batches
 
-    async def _run_outside(self, sql: str, shard: Shard) -> str:
+    async def _run_outside(self, script: Sequence[str], shard: Shard) -> str:
         settings = tuple(setting for setting in shard.settings if setting[1] is not None)
         try:
             async with (
                 asyncio.timeout(self._deadline.remaining if self._deadline else None),
                 outside(shard.pool, shard.name, self._tasks) as connection,
             ):
-                return (await connection.run(sql, settings)).decode()
+                return (await connection.run(script, settings)).decode()
         except TimeoutError as error:
             if isinstance(error, Error):
                 raise

@@ -72,3 +72,14 @@ async def test_what_cannot_run_in_a_transaction(tenants, session):
         "SELECT schemaname FROM pg_indexes WHERE indexname = 'by_a'"
     )
     assert list(map(tuple, found)) == [("x",)]
+
+
+async def test_a_script_that_cannot_run_in_a_transaction(tenants):
+    _, executor = tenants
+    script = "SET lock_timeout = '9s'; CREATE INDEX CONCURRENTLY by_a ON t (a); ANALYZE t"
+    assert (await executor.only("x").each(script, atomic=False)).rows() == [("x", "ANALYZE")]
+    assert len((await executor.each("VACUUM t; ANALYZE t")).rows()) == 3
+    left = "SELECT current_setting('lock_timeout'), to_regclass('by_a') IS NOT NULL"
+    assert sorted((await executor.each(left)).rows()) == [(s, "0", s == "x") for s in "xyz"]
+    with pytest.raises(asyncexec.PlanError, match="each cannot run BEGIN"):
+        await executor.each("BEGIN; DROP TABLE t; COMMIT")

@@ -1,6 +1,6 @@
 """Statements that cannot run inside a transaction, on a database's primary."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from asyncexec.postgres.retries import Retries
 from asyncexec.postgres.settings import Settings, set_for_the_session
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime.tasks import Tasks
+from asyncexec.sql.outline import outline
 
 
 class Outside:
@@ -28,11 +29,12 @@ class Outside:
         await self._send(step, sql)
         return step.rows
 
-    async def run(self, sql: str, settings: Settings) -> bytes:
-        """A user's statement. Gives its command tag."""
-        connection, step = self._transaction.connection, Step(messages.command(sql))
+    async def run(self, script: Sequence[str], settings: Settings) -> bytes:
+        """A user's statements, each of which commits by itself. Gives the last command tag."""
+        connection, sql = self._transaction.connection, script[0]
         await self._send(Step(messages.command("")), sql)  # after which a pooler is known of
-        if settings and not connection.is_direct:
+        sets = any(outline(statement).command == "SET" for statement in script)
+        if (settings or sets) and not connection.is_direct:
             raise UnsupportedError(
                 "through a pooler, only a transaction can be given a schema or settings",
                 shard=self._shard,
@@ -42,7 +44,8 @@ class Outside:
         try:
             if settings:
                 await self._send(Step(set_for_the_session(settings)), sql)
-            await self._send(step, sql)
+            for sql in script:
+                await self._send(step := Step(messages.command(sql)), sql)
         finally:
             self._transaction.reset_later = connection.is_direct
         return step.tag or b""
