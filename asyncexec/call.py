@@ -194,9 +194,13 @@ class Call:
         try:
             self._recover(error)
         except Error as final:
-            if self._work is not None and not isinstance(final, ClosedError):
-                self._work.abort(final)
+            self.fail(final)
             raise
+
+    def fail(self, error: Exception) -> None:
+        """For good, so that its transaction cannot commit."""
+        if self._work is not None and not isinstance(error, ClosedError):
+            self._work.abort(error)
 
     def _recover(self, error: Error) -> None:
         query, planner = self._query, self._planner
@@ -291,6 +295,11 @@ class Call:
         sites = list(Site.of(query).walk())
         if self._args and not any(isinstance(site.node, Select) for site in sites):
             raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
+        if any(s.role.optional and isinstance(s.node, Select) and s.node.writes for s in sites):
+            raise PlanError(
+                "a planned write cannot stand below a node that may stop reading it halfway",
+                hint="Run the write by itself, and its rows through a LocalScan.",
+            )
         scans = [site.node for site in sites if isinstance(site.node, ForeignScan)]
         if self._shared.undiscovered and self._only is None:
             await self._shared.shards.discover(planner.catalog.made_at, self._attempt)

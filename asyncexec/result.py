@@ -175,6 +175,7 @@ class Stream:
             except Exception as error:
                 await query.close()
                 if self._given_any or not isinstance(error, Error):
+                    self._call.fail(error)
                     raise
                 await self._call.recover(error)
                 self._query = await self._call.start()

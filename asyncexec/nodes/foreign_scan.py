@@ -213,7 +213,8 @@ def _finished(
         node, stats = scope.site.node, scope.site.stats.scan
         assert isinstance(node, ForeignScan) and stats is not None
         stats.status = scan.tag.decode()
-        query.affected_rows = (query.affected_rows or 0) + scan.affected_rows * node._counts_rows
+        if node._counts_rows:
+            query.affected_rows = (query.affected_rows or 0) + scan.affected_rows
     if query.partial:
         query.changed.notify()
     if error is None or producer.cancelled():

@@ -136,7 +136,7 @@ class Query:
         # Whether running it again can do no harm.
         self.repeatable = not (self.aided or writable)
         self.leases = Leases(
-            self._survey(scans, writable),
+            self._survey(scans, writable, session),
             open_ended=open_ended,
             aided=self.aided,
             writable=writable,
@@ -231,10 +231,12 @@ class Query:
                 below.expected = False
                 self.leases.strike_off(self.environment.shard_of(below.node).pool)
 
-    def _survey(self, scans: list[tuple[Site, ForeignScan]], writable: bool) -> dict[Pool, Need]:
+    def _survey(
+        self, scans: list[tuple[Site, ForeignScan]], writable: bool, session: Session | None
+    ) -> dict[Pool, Need]:
         plan = self.root.node
         at_once = isinstance(plan, Select) and plan.commits_at_once and len(scans) == 1
-        in_turns = self.environment.options.fetch_size is not None
+        in_turns = self.environment.options.fetch_size is not None and session is None
         needs: dict[Pool, Need] = {}
         for site, scan in scans:
             need = needs.setdefault(self.environment.shard_of(scan).pool, Need(scan.shard))
