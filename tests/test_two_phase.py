@@ -10,6 +10,7 @@ import uvloop
 
 import asyncexec
 from asyncexec import in_doubt
+from asyncexec.postgres.commit import Commit
 from asyncexec.testing import Cluster
 from tests.killed_client import OPTIONS, STEPS, at_step, transfer
 from tests.shop import ACCOUNTS
@@ -110,6 +111,22 @@ async def test_recovery_leaves_a_live_writer_alone(bank, monkeypatch):
         at_step("after the decision", recover, monkeypatch.setattr)
         await transfer(executor)
     assert outcomes == [["unknown"] * 2 + ["running"] * 2, ["unknown"] * 2 + ["committed"] * 2]
+    assert await recovered_transfers(bank) == 1
+
+
+async def test_a_lost_answer_is_not_misread_after_a_recovery(bank, monkeypatch):
+    end = Commit._end
+
+    async def lose_the_answer(self, one, sql, before=()):
+        failure = await end(self, one, sql, before)
+        if not before:
+            return failure
+        assert await recovered_transfers(bank) == 1
+        return asyncexec.UnknownOutcome("the answer was lost")
+
+    monkeypatch.setattr(Commit, "_end", lose_the_answer)
+    async with asyncexec.connect(bank, **OPTIONS) as executor:
+        await transfer(executor)
     assert await recovered_transfers(bank) == 1
 
 

@@ -33,6 +33,7 @@ from asyncexec.sql import quote
 _SECOND_TRY_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 _XID = "SELECT pg_catalog.pg_current_xact_id()"
+_STATUS = "SELECT pg_catalog.pg_xact_status($1::xid8)"
 _RECOVER = "executor.recover() or `python -m asyncexec recover`"
 
 _log = logging.getLogger("asyncexec.commits")
@@ -110,7 +111,7 @@ class Commit:
             for failure in filter(None, await together(map(self._prepare, others))):
                 raise failure
             self._check()
-            await self._decide(decider, decision, [one.facts.database for one in others])
+            await self._decide(decider, decision, others)
         except UnknownOutcome:
             raise
         except Error:
@@ -153,15 +154,21 @@ class Commit:
             )
         if failure is not None:
             one.prepared = ""
+            if failure.sqlstate == "0A000":  # it has used NOTIFY or a temporary table
+                failure.hint = "Pass atomic=False to commit each database by itself."
         return failure
 
-    async def _decide(self, decider: _Participant, decision: Decision, others: list[str]) -> None:
+    async def _decide(
+        self, decider: _Participant, decision: Decision, others: Sequence[_Participant]
+    ) -> None:
         connection, facts = decider.transaction.connection, decider.facts
-        recording = decision.record(others, has_table=facts.has_decisions)
+        recording = decision.record(
+            [one.facts.database for one in others], has_table=facts.has_decisions
+        )
         failure = await self._end(decider, "COMMIT", recording)
         connection.facts = None if failure else facts._replace(has_decisions=True)
         if isinstance(failure, UnknownOutcome):
-            committed = await self._ask_again(decider, decision)
+            committed = await self._ask_again(decider, decision, others[0])
             if committed is None:
                 failure.hint = f"Do not repeat it unchecked. {_RECOVER} finishes it, either way."
                 raise failure
@@ -172,20 +179,30 @@ class Commit:
                     shard=decider.shard,
                 )
         elif failure is not None:
+            failure.position = None  # it is in a statement of ours
             if failure.sqlstate == "42501":
                 failure.hint = (
-                    "Two-phase commit needs to insert, select and delete in this table: "
-                    + "; ".join(decisions.DEFINITION)
+                    "Two-phase commit needs this table, with USAGE on its schema and SELECT, "
+                    "INSERT and DELETE on it: " + "; ".join(decisions.DEFINITION)
                 )
+            for one in others:  # the table may have been dropped there too
+                one.transaction.connection.facts = None
             raise failure
 
-    async def _ask_again(self, decider: _Participant, decision: Decision) -> bool | None:
+    async def _ask_again(
+        self, decider: _Participant, decision: Decision, witness: _Participant
+    ) -> bool | None:
+        xid = witness.transaction.xid
+        assert xid is not None
         with suppress(Error, OSError):
             async with asyncio.timeout(_SECOND_TRY_SECONDS):
                 again = await self._reconnect(decider)
                 while (committed := await decision.is_committed(again)) is None:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
-                return committed
+                if committed:
+                    return True
+                # A recovery may have finished it meanwhile, and deleted the decision.
+                return await (await self._reconnect(witness)).rows(_STATUS, xid) == [["committed"]]
         return None
 
     async def _finish(self, one: _Participant, *, commit: bool) -> bool:
