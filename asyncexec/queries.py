@@ -127,12 +127,14 @@ class Queries:
         """
         manner, feed = self._manner(timeout, False, atomic), Feed(data)
         parts = table.split(".") if isinstance(table, str) else table
-        path = ".".join(map(quote.identifier, checks.names("the table to copy to", parts)))
+        if not isinstance(parts, Sequence) or not parts or not all(map(_is_a_name, parts)):
+            raise PlanError(f"copy takes the name of a table, not {table!r}")
+        path = ".".join(map(quote.identifier, parts))
         await feed.open()
         if feed.names is None:
             return await self.run(LocalScan(pa.table({})))
-        if not feed.names:
-            raise PlanError("the rows to copy have no columns")
+        if not feed.names or not all(feed.names):
+            raise PlanError("the rows to copy must have columns, each with a name")
         call = Call(
             manner, f"COPY {path} ({', '.join(map(quote.identifier, feed.names))}) FROM STDIN", ()
         )
@@ -159,3 +161,7 @@ class Queries:
         return Manner(
             self._shared, self._only, limit, checks.flag("partial", partial), atomic, work
         )
+
+
+def _is_a_name(part: object) -> bool:
+    return isinstance(part, str) and part != ""

@@ -1,7 +1,10 @@
 """`executor.copy`."""
 
+import uuid
 from decimal import Decimal
 
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -132,3 +135,41 @@ async def test_through_a_pooler(shop, cluster):
                 await tx.run("INSERT INTO accounts VALUES (-1, 'x', 1)")
             await executor.run("DELETE FROM accounts WHERE balance > 1")
             assert await executor.fetchval("SELECT count(*) FROM accounts") == 7
+
+
+async def test_less_usual_columns(shop, connect):
+    executor = await connect(
+        shop.dsns, writable=True, placements=[{"keys": {"t": "id"}, "method": "modulo"}]
+    )
+    await executor.each(
+        "CREATE TABLE t (id int, u uuid, v varchar(3)[], m mood, j jsonb, _shard text)"
+    )
+    for name, values, expected in [
+        ("u", pa.array([uuid.UUID(int=1).bytes, None], pa.binary(16)), [uuid.UUID(int=1), None]),
+        ("v", pa.array([["a"], None], pa.list_view(pa.string())), [["a"], None]),
+        (
+            "m",
+            pa.table(pl.DataFrame({"m": pl.Series(["ok", None], dtype=pl.Categorical)}))["m"],
+            ["ok", None],
+        ),
+        ("m", pa.RunEndEncodedArray.from_arrays([2], ["sad"]), ["sad", "sad"]),
+        ("j", pa.array([[1], None]), ["[1]", None]),
+        ("_shard", pa.chunked_array([[], ["own"], [], ["s0"]], pa.string()), ["own", "s0"]),
+    ]:
+        await executor.copy("t", pa.table({"id": [1, 2], name: values}))
+        assert [
+            v for _, v in sorted(await executor.fetch(f"DELETE FROM t RETURNING id, {name}"))
+        ] == expected
+
+
+async def test_the_index_of_a_frame_is_a_column_only_if_it_has_a_name(shop):
+    frame = pd.DataFrame({"id": range(4), "name": "x"})
+    for data in (
+        frame.iloc[[3, 0, 1]],
+        frame.assign(id=frame.id + 4).set_index("id"),
+        [frame[2:3]],
+    ):
+        await shop.executor.copy("accounts", data)
+    assert await shop.executor.fetchval("SELECT array_agg(id ORDER BY id) FROM accounts") == [
+        *range(8)
+    ]

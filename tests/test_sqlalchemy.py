@@ -222,6 +222,15 @@ async def test_writes_with_defaults_written_in_python(connect, new_database):
     )
 
 
+async def test_its_casts_hinder_neither_routing_nor_locking(shop):
+    labels = sa.table("labels", sa.column("word", sa.String), sa.column("uses", sa.Integer))
+    for uses, word in enumerate("abcd"):
+        result = await shop.executor.run(labels.insert().values(word=word, uses=uses))
+        assert len(result.stats.scans) == 1
+    queue = sa.select(labels.c.word).order_by(labels.c.uses).limit(2)
+    assert await shop.executor.fetch(queue.with_for_update(skip_locked=True)) == [("a",), ("b",)]
+
+
 async def test_mistakes_are_named(executor):
     unbound = sa.select(Order.id).where(Order.id == sa.bindparam("wanted"))
     for query, args, message in [

@@ -205,6 +205,23 @@ async def test_blocking(bank, shop):
             with executor.transaction() as tx:
                 tx.only("s1").run("UPDATE accounts SET balance = 0")
                 tx.copy("accounts", pa.table({"id": [11]}))
+                tx.copy("entries", tx.stream("SELECT id AS account FROM accounts"))
+            assert executor.fetchval("SELECT count(*) FROM entries") == 10
             return executor.recover(), executor.fetchval(TOTAL)
 
     assert await asyncio.to_thread(move) == ([], 605)
+
+
+async def test_a_stream_may_be_left_early_but_not_fail(bank, shop, connect):
+    executor = await connect(shop.dsns, **OPTIONS, fetch_size=1, prefetch=0)
+    numbers = "SELECT 1 / (id + 900 - generate_series(1, 1000)) FROM accounts WHERE id = 1"
+    with pytest.raises(asyncexec.PlanError, match=r"25P02(?s:.*)division by zero"):
+        async with executor.transaction() as tx:
+            async with tx.stream(numbers) as batches:
+                await anext(batches)
+            await tx.run("DELETE FROM accounts WHERE id = 2")
+            with pytest.raises(asyncexec.ShardError, match="division"):
+                async with tx.stream(numbers) as batches:
+                    async for _ in batches:
+                        pass
+    await shop.assert_same_tables()

@@ -25,6 +25,7 @@ from asyncexec.planner.statements import Parsed, read_statement
 from asyncexec.planner.survey import Attempt, Findings, Relisted, Survey
 from asyncexec.planner.turns import give_a_turn
 from asyncexec.planner.writes import refusals
+from asyncexec.planner.writes.in_turn import in_turn
 from asyncexec.planner.writes.plan import can_commit_at_once, plan_write
 from asyncexec.postgres.errand import Description
 from asyncexec.postgres.pool import Pool
@@ -272,6 +273,8 @@ class Planner:
                 node = await plan_write(context, reducer.plan, narrowed=narrowed)
             else:
                 node = (await reducer.plan(bound.query, context.columns)).node
+            if entry.parsed.writes:
+                node = in_turn(context, bound.query, node)
             await collations.check_defaults(context)
         read = {
             shard for source in bound.tables if source.sharded for shard in source.table.relations

@@ -50,8 +50,10 @@ def has_binary_form(vector: Vector) -> bool:
     if pg_type.element is not None:
         lists, shapes = array.flatten()
         plain = not pc.max(pc.binary_length(shapes)).as_py()
-        known = oids.built_in_oid(pg_type.element) and pg_type.element.kind is not Kind.ENUM
-        return bool(plain and known and has_binary_form(Vector(pg_type.element, lists.flatten())))
+        # An array names its element's type, and `varchar` is not `text` there.
+        item = pg_type.element
+        known = oids.built_in_oid(item) and (item.kind is not Kind.TEXT or item.name == "text")
+        return bool(plain and known and has_binary_form(Vector(item, lists.flatten())))
     if pg_type.kind is Kind.NUMERIC:
         return bool((pc.max(pc.binary_length(array)).as_py() or 0) <= _MAX_NUMERIC_CHARS)
     return pg_type.kind not in (Kind.OTHER, Kind.ARROW)

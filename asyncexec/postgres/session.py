@@ -38,6 +38,7 @@ class Session(Leases):
         self.holds = self.writes = True
         level = f" ISOLATION LEVEL {isolation.replace('_', ' ')}" if isolation else ""
         self.begin = messages.command(f"BEGIN{level}")
+        self.keeps_snapshots = isolation in ISOLATION_LEVELS[1:]
         self.moment = datetime.now(UTC)
         self.failure: BaseException | None = None
         self.ended = False

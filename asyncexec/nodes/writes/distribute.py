@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from asyncexec.nodes.writes.router import Router
 from asyncexec.runtime.kept import KeptRows
 from asyncexec.values import buffers
 from asyncexec.values.batch import Batch, Indices, Vector
+from asyncexec.values.text import to_texts
 from asyncexec.values.types import Columns
 
 MAX_ROWS = 1 << 18
@@ -71,18 +73,38 @@ class Distribute(Operator):
         yield Batch.nulls(self.returning)
 
     async def _insert(self, scope: Scope, rows: Batch) -> Batch:
-        parts = await scope.compute(rows.num_rows, self._split, rows)
-        found = await collect(
-            scope,
-            [
-                scope.below(self.statements[destination], offer(self.number, rows.take(own)))
-                for destination, own in parts.items()
-            ],
-        )
+        found: list[Batch] = []
+        places: list[Indices] = []
+        for parts in await scope.compute(rows.num_rows, self._rounds, rows):
+            places += parts.values()
+            found += await collect(
+                scope,
+                [
+                    scope.below(self.statements[destination], offer(self.number, rows.take(own)))
+                    for destination, own in parts.items()
+                ],
+            )
         returned = Batch.concat(found)
-        if len(found) > 1 and [b.num_rows for b in found] == list(map(len, parts.values())):
-            return returned.take(np.argsort(np.concatenate(list(parts.values()))))
+        if len(found) > 1 and [b.num_rows for b in found] == list(map(len, places)):
+            return returned.take(np.argsort(np.concatenate(places)))
         return returned
+
+    def _rounds(self, rows: Batch) -> list[dict[Destination, Indices]]:
+        """Rows with one key may conflict or refer to each other, so they keep their order."""
+        parts = self._split(rows)
+        if self.defaults_column is None:
+            return [parts]
+        keys = None if self.key_column is None else to_texts(rows.vector(self.key_column))
+        destinations = {row: where for where, own in parts.items() for row in own.tolist()}
+        rounds: defaultdict[int, dict[Destination, list[int]]] = defaultdict(dict)
+        latest: dict[object, tuple[int, Destination]] = {}
+        for row, where in sorted(destinations.items()):
+            kin = keys[row] if keys else where[0]
+            number, previous = latest.get(kin, (0, where))
+            number += previous != where
+            latest[kin] = number, where
+            rounds[number].setdefault(where, []).append(row)
+        return [{where: np.array(own) for where, own in one.items()} for one in rounds.values()]
 
     def _split(self, rows: Batch) -> dict[Destination, Indices]:
         def column(position: int | None) -> Vector | None:

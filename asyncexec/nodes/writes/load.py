@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from asyncexec.errors import Error, PlanError, ShardError, StaleCatalog
-from asyncexec.kernels.conversion import NeedsParsing, Target, one_array
+from asyncexec.kernels.conversion import NeedsParsing, Target
 from asyncexec.nodes.base import Input, Node, Operator
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Arrays, Scope, collect
@@ -18,11 +18,10 @@ from asyncexec.nodes.writes.router import Router
 from asyncexec.postgres import copy_data
 from asyncexec.values import types
 from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
+from asyncexec.values.feed import plain_array
 from asyncexec.values.ingest import stored_type
 from asyncexec.values.text import to_text_array
 from asyncexec.values.types import Kind
-
-SHARD = "_shard"
 
 _ROWS_FOR_A_SHARD = 32_768
 _MAX_BYTES = 32 << 20
@@ -51,6 +50,7 @@ class Load(Operator):
     # Each gives a row if a column has changed its type, which binary data might survive.
     checks: Mapping[str, Node]
     router: Router | None
+    shard_column: int | None = None
 
     @property
     def waits_for_the_caller(self) -> bool:
@@ -87,9 +87,7 @@ class Load(Operator):
         for below, data in zip(scopes, encoded.values(), strict=True):
             below.inputs = [{None: data}]
         try:
-            # The copies of a replicated table are locked in one order, as by any other write.
-            for group in [scopes] if self.router else [scopes[:1], scopes[1:]]:
-                await collect(scope, group)
+            await collect(scope, scopes)
         except ShardError as error:
             if error.sqlstate in _MISFITS:
                 raise StaleCatalog("a column has changed its type") from error
@@ -97,11 +95,7 @@ class Load(Operator):
 
     def _encode(self, table: pa.Table) -> dict[str, Arrays]:
         vectors = _converted(table, self.targets)
-        stored = [
-            vector
-            for target, vector in zip(self.targets, vectors, strict=True)
-            if target.name != SHARD
-        ]
+        stored = [vector for n, vector in enumerate(vectors) if n != self.shard_column]
         typed = all(v.type is t.type for t, v in zip(self.targets, vectors, strict=True))
         form, write = (
             (b"binary", copy_data.binary)
@@ -112,7 +106,8 @@ class Load(Operator):
             return dict.fromkeys(self.scans, Arrays(table.num_rows, (form, write(stored))))
         named = dict(zip((target.name for target in self.targets), vectors, strict=True))
         keys = self.router.key and named.get(self.router.key.name)
-        parts = self.router.split(keys or None, named.get(SHARD), table.num_rows)
+        shards = None if self.shard_column is None else vectors[self.shard_column]
+        parts = self.router.split(keys or None, shards, table.num_rows)
         return {
             shard: Arrays(len(own), (form, write([v.take(pa.array(own)) for v in stored])))
             for shard, own in parts.items()
@@ -156,11 +151,12 @@ def _converted(table: pa.Table, targets: Sequence[Target]) -> list[Vector]:
     """A column that only a server can read stays text."""
     vectors = []
     for target in targets:
-        source = stored_type(table.schema.field(target.name))
+        array = plain_array(table[target.name])
+        source = stored_type(table.schema.field(target.name).with_type(array.type))
+        if target.type.kind in (Kind.JSON, Kind.JSONB) and source.element is not None:
+            source = types.JSON
         try:
-            vectors.append(
-                Vector(target.type, target.convert(one_array(table[target.name]), source))
-            )
+            vectors.append(Vector(target.type, target.convert(array, source)))
         except NeedsParsing as needed:
             is_text_anyway = target.type.kind in (Kind.JSON, Kind.JSONB, Kind.ENUM)
             vectors.append(Vector(target.type if is_text_anyway else types.TEXT, needed.texts))

@@ -3,9 +3,11 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
+from asyncexec.errors import ShardError
 from asyncexec.nodes.base import Input, Node, Operator, column_names
 from asyncexec.nodes.in_batches import offer
-from asyncexec.nodes.scope import Scope, collect
+from asyncexec.nodes.planned_scan import PlannedScan
+from asyncexec.nodes.scope import Reader, Scope, collect
 from asyncexec.values.batch import Batch
 
 
@@ -13,8 +15,8 @@ from asyncexec.values.batch import Batch
 class Replicate(Operator):
     """Writes the `first` copy of a replicated table, and then the `others`.
 
-    Writers of one row therefore queue at the first copy, and cannot deadlock. With a `number`, the
-    columns of `first` past `width` are what it stored, and the others find those by Reuse.
+    With a `number`, the columns of `first` past `width` are what it stored, and the others find
+    those by Reuse.
     """
 
     first: Node
@@ -32,13 +34,64 @@ class Replicate(Operator):
         return ["first" if self.number is None else f"first, #{self.number}", "then"]
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
-        async with scope.read(self.first) as batches:
+        first = scope.below(self.first)
+        async with Reader(first) as batches:
             async for batch in batches:
                 if self.number is not None and batch.num_rows:
                     stored = batch.arrays[self.width :]
                     rows = Batch(batch.columns[self.width :], stored, batch.num_rows)
-                    await collect(scope, [scope.below(self.others, offer(self.number, rows))])
+                    await _repeat(scope.below(self.others, offer(self.number, rows)), rows.num_rows)
                 given = batch.num_rows if self.width else 0
                 yield Batch(batch.columns[: self.width], batch.arrays[: self.width], given)
         if self.number is None:
-            await collect(scope, [scope.below(self.others)])
+            await _repeat(scope.below(self.others), *_rows_written(first).values())
+
+
+@dataclass(frozen=True)
+class InTurn(Operator):
+    """Runs `child` once no other transaction is writing replicated tables. Holds nothing.
+
+    Else it could see that one's commit in some copies and not yet in others, and leave them
+    different. The `locks` last until the commit. Writers queue at the first, so cannot deadlock.
+    """
+
+    child: Node
+    locks: Sequence[Node]
+
+    def inputs(self) -> Sequence[Input]:
+        return [Input(node, late=n > 0) for n, node in enumerate([*self.locks, self.child])]
+
+    def column_names(self) -> Sequence[str] | None:
+        return column_names(self.child)
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        for group in (self.locks[:1], self.locks[1:]):
+            await collect(scope, list(map(scope.below, group)))
+        async with scope.read(self.child) as batches:
+            async for batch in batches:
+                yield batch
+
+
+async def _repeat(others: Scope, expected_rows: int = 0) -> None:
+    await collect(others, [others])
+    session = others.query.leases.session
+    # Its snapshots may be older than its turn, and each from another moment.
+    for shard, rows in _rows_written(others).items() if session and session.keeps_snapshots else ():
+        if rows != expected_rows:
+            raise ShardError(
+                "could not serialize access: this copy of a replicated table shows other rows "
+                "than the first",
+                sqlstate="40001",
+                shard=shard,
+                hint="Run the transaction again.",
+            )
+
+
+def _rows_written(scope: Scope) -> dict[str, int]:
+    """By the latest run of each shard's statement."""
+    return {
+        site.node.shard: int(site.stats.scan.status.split()[-1])
+        for site in scope.site.walk()
+        if isinstance(site.node, PlannedScan) and site.node.effect in ("writes", "repeats")
+        if site.stats.scan is not None and site.stats.scan.status
+    }

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from asyncexec.catalog.keys import NotAKey, read_key
 from asyncexec.catalog.placements import Locator
-from asyncexec.errors import DataError, Error, PlanError, suggest
+from asyncexec.errors import DataError, Error, PlanError, UnsupportedError, suggest
 from asyncexec.kernels import casts
 from asyncexec.kernels.conversion import NeedsParsing, Target
 from asyncexec.values import buffers, types
 from asyncexec.values.batch import Indices, Vector
 from asyncexec.values.text import to_texts
-from asyncexec.values.types import Kind
+from asyncexec.values.types import MOMENTS, NUMERICS, Kind, PgType
 
 NO_SHARD = "23514"  # as for a row that no partition takes
 
@@ -44,7 +44,7 @@ class Router:
             try:
                 codes, shards = self.locator.owners(keys)
             except NotAKey:
-                raise self._unreadable(keys.type) from None
+                raise self._no_place(keys.type) from None
             known = [holders.index(self.holders[s]) if s in self.holders else -1 for s in shards]
             placed = np.array([*known, -1], np.intp)[codes]
             wrong = placed < 0 if names is None else placed != owners
@@ -119,6 +119,15 @@ class Router:
             f'{given} as a value of "{self.key.name}", which is {self.key.type}',
             sqlstate="22P02",
             hint="Give the key in the column's own type, and a moment as 2024-01-31 12:00+00.",
+        )
+
+    def _no_place(self, pg_type: PgType) -> Error:
+        special = ", such as NaN or an infinity" * (pg_type.kind in (*NUMERICS, *MOMENTS))
+        return UnsupportedError(
+            f'a row for "{self.table}" cannot be routed: its placement\'s method cannot place '
+            f"this key of type {pg_type}{special}",
+            sqlstate="0A000",
+            hint="Use another method, or none and a value for _shard.",
         )
 
     def _misplaced(self, key: str | None, owner: str | None, named: str | None) -> Error:

@@ -7,6 +7,7 @@ from asyncexec.planner.context import Context
 from asyncexec.planner.pieces import Plan, pieces_in
 from asyncexec.planner.places import Place
 from asyncexec.planner.writes.read_first import place_of, read_first, within_each_tenant
+from asyncexec.planner.writes.refusals import check_ctids
 from asyncexec.planner.writes.replicated import to_every_copy
 from asyncexec.planner.writes.scans import statements_of
 from asyncexec.planner.writes.statement import write_template
@@ -34,7 +35,8 @@ async def with_all_it_reads(context: Context, probe: Tree, plan: Plan) -> Tree:
     source = written_table(probe)
     table, holders = source.table, list(source.table.holders.values())
     if context.options.isolated and source.sharded and len(table.relations) == len(holders):
-        probe = await within_each_tenant(context, probe, plan)
+        before, probe = probe, await within_each_tenant(context, probe, plan)
+        check_ctids(before, probe)
         for other in (other.table for other in tables_in(probe)):
             if lacking := [shard for shard in holders if shard not in other.relations]:
                 raise PlanError(
@@ -47,7 +49,8 @@ async def with_all_it_reads(context: Context, probe: Tree, plan: Plan) -> Tree:
             return False
         return place.spread == (len(holders) > 1 and not table.replicated)
 
-    probe = await read_first(context, probe, [source], fits, plan)
+    before, probe = probe, await read_first(context, probe, [source], fits, plan)
+    check_ctids(before, probe)
     if not fits(place_of(context, probe)):
         raise UnsupportedError(
             f'this statement cannot be run on each shard of "{table.name}" by itself',

@@ -8,8 +8,8 @@ from asyncexec.planner.bound import SHARD, TableSource, written_table
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.writer import Piece
 from asyncexec.planner.writes.insert import distribute, router_of
-from asyncexec.planner.writes.replicated import varies
 from asyncexec.planner.writes.statement import column_types, given_names
+from asyncexec.planner.writes.varying import varies
 from asyncexec.postgres.errand import Description
 from asyncexec.sql import quote
 from asyncexec.sql.tree import Tree
@@ -37,9 +37,8 @@ async def plan_copy(context: Context, probe: Tree) -> Node:
         return await distribute(context, probe, names, texts, router, as_text=True)
     counted = holders if router else holders[:1]
     scans = {name: _copy(context, table, stored, name, counted=name in counted) for name in holders}
-    return Load(
-        targets, scans, {name: _check(context, table, stored, name) for name in holders}, router
-    )
+    checks = {name: _check(context, table, stored, name) for name in holders}
+    return Load(targets, scans, checks, router, None if stored == names else names.index(SHARD))
 
 
 def _copy(

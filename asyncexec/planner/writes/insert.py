@@ -1,6 +1,6 @@
 """An INSERT goes as it is if its rows are known to stay where it runs; else they are routed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from asyncexec.catalog.keys import NotAKey, read_key
 from asyncexec.errors import PlanError, UnsupportedError
@@ -10,12 +10,20 @@ from asyncexec.nodes.base import Node
 from asyncexec.nodes.writes.distribute import Destination, Distribute
 from asyncexec.nodes.writes.routed import Given, Routed
 from asyncexec.nodes.writes.router import Router
-from asyncexec.planner.bound import SHARD, Block, TableSource, has_note, written_table
+from asyncexec.planner.bound import SHARD, Block, Source, TableSource, has_note, written_table
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.joins.origins import compare_alike
-from asyncexec.planner.pieces import Plan, new_query, piece_item, without_unused_ctes
+from asyncexec.planner.pieces import (
+    Plan,
+    column_of,
+    new_query,
+    piece_item,
+    subquery_item,
+    without_unused_ctes,
+)
 from asyncexec.planner.places import Key
 from asyncexec.planner.rules.prune_shards import key_value
+from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Piece
 from asyncexec.planner.writes.change import on_each, with_all_it_reads
 from asyncexec.planner.writes.probe import Write, routes_as_written, value_rows
@@ -32,7 +40,9 @@ from asyncexec.planner.writes.statement import (
 )
 from asyncexec.sql.tree import Tree, integer, walk, without
 from asyncexec.values import types
+from asyncexec.values.types import INTEGERS, MOMENTS, NUMERICS, STRINGS, Kind, PgType
 
+_READ_FROM_TEXT = (*INTEGERS, *NUMERICS, *MOMENTS, *STRINGS, Kind.UUID, Kind.ENUM)
 MAX_FORMS = 32  # of the rows of one VALUES list, by which of their columns are DEFAULT
 
 
@@ -40,6 +50,9 @@ async def plan_insert(context: Context, probe: Tree, plan: Plan) -> Node:
     probe = without(probe, "whereClause")  # which was only there to prune by
     table, names = written_table(probe), given_names(probe)
     router = router_of(context, table, names)
+    if router and router.key and probe["_write"].override == "OVERRIDING_USER_VALUE":
+        if table.table.columns[router.key.name].default_varies:
+            raise _no_key(table)
     holders = list(table.table.holders.values())
     source = _with_its_ctes(probe) if "source" in probe else None
     # Only the rows may keep it from going as it is.
@@ -135,6 +148,7 @@ def _no_key(source: TableSource) -> PlanError:
         f'the rows for "{source.table.name}" cannot be routed: they give no value for its shard '
         f'key "{source.table.key}", and a default would be computed too late',
         sqlstate="0A000",
+        hint="Give the key, as a value or an expression.",
     )
 
 
@@ -143,8 +157,35 @@ def _with_its_ctes(probe: Tree) -> Tree:
     if "withClause" not in probe:
         return source
     outer, own = probe["withClause"], source.get("withClause", {})
+    names = [cte["CommonTableExpr"]["ctename"] for cte in (*outer["ctes"], *own.get("ctes", ()))]
+    if len({*names}) < len(names) and source["_block"].names is not None:
+        source, own = _selected_from(source, {}), {}
     clause = outer | own | {"ctes": outer["ctes"] + own.get("ctes", [])}
     return without_unused_ctes(source | {"withClause": clause})
+
+
+def _selected_from(query: Tree, casts: Mapping[int, PgType]) -> Tree:
+    """The same rows, from a subquery."""
+    inner = Source("given", Block(0), [f"c{n}" for n in range(len(query["_block"].names))])
+    values = [column_of((inner, name)) for name in inner.names]
+    values = [cast(value, casts[n]) if n in casts else value for n, value in enumerate(values)]
+    return new_query(values, [subquery_item(query, inner)])
+
+
+async def _with_server_casts(
+    context: Context, query: Tree, wanted: Sequence[PgType], key: int | None
+) -> Tree:
+    """For a key that depends on the time zone, and an anonymous record, which cannot be sent."""
+    if query["_block"].names is None:
+        return query
+    given = [column.type for column in await context.describe(query)]
+    casts = {
+        n: ours
+        for n, (theirs, ours) in enumerate(zip(given, wanted, strict=False))
+        if not can_be_sent(theirs)
+        or (n == key and ours.kind in MOMENTS and theirs.kind is not ours.kind)
+    }
+    return _selected_from(query, casts) if casts else query
 
 
 def _runs_on(context: Context, source: Tree, holders: Sequence[str]) -> bool:
@@ -168,6 +209,8 @@ def _checked_values(
         if rows is None or not routes_as_written(table, name):
             return None
         pg_type = router.key.type if router.key and name != SHARD else None
+        if pg_type and pg_type.kind not in _READ_FROM_TEXT:
+            return None
         for row in rows:
             getter = key_value(row[names.index(name)], pg_type)
             if getter is None:
@@ -206,7 +249,9 @@ async def _rows(
     if any("indirection" in node["ResTarget"] for node in probe["_write"].columns):
         raise UnsupportedError("an INSERT into a part of a column must name one shard")
     if rows is None:
-        return await plan(with_typed_literals(source, wanted)), [frozenset()]
+        key = names.index(table.table.key) if table.table.key in names else None
+        typed = await _with_server_casts(context, with_typed_literals(source, wanted), wanted, key)
+        return await plan(typed), [frozenset()]
     defaults = [frozenset(n for n, v in enumerate(row) if "SetToDefault" in v) for row in rows]
     forms = list(dict.fromkeys(defaults))
     if any(names[n] == table.table.key for form in forms for n in form):
@@ -223,5 +268,8 @@ async def _rows(
             for n, (v, t) in enumerate(zip(row, wanted, strict=True))
         ]
         lists.append({"List": {"items": items + [integer(forms.index(form))] * (len(forms) > 1)}})
+    if len(rows) == 1 and has_note(rows, "_set"):  # which only an INSERT's VALUES may call
+        query = new_query(lists[0]["List"]["items"], [])
+        return await plan(without(source, "valuesLists") | query), forms
     block = Block(0, names=[f"column{n + 1}" for n in range(len(lists[0]["List"]["items"]))])
     return await plan(source | {"valuesLists": lists, "_block": block}), forms

@@ -87,6 +87,19 @@ def routes_as_written(table: TableSource, name: str) -> bool:
     return exact or attribute.type.kind in STRINGS
 
 
+def excluded_column(fields: Tree) -> list[Tree] | None:
+    """What follows `excluded.` in a ColumnRef. It is ON CONFLICT's new row, which is not bound."""
+    path = fields.get("fields", ())
+    is_new_row = "_binding" not in fields and path[:1] == string_nodes(["excluded"])
+    return path[1:] if is_new_row else None
+
+
+def takes_the_new_value(assignment: Tree) -> bool:
+    """Whether it is `a = excluded.a`."""
+    column = excluded_column(assignment["val"].get("ColumnRef", {}))
+    return column == string_nodes([assignment["name"]])
+
+
 def _one_by_one(assignments: Sequence[Tree]) -> list[Tree]:
     """The parser repeats the right side of `(a, b) = …` for each column. Here it stands once."""
     found = []

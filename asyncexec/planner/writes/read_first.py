@@ -14,6 +14,7 @@ from asyncexec.planner.pieces import Plan, at_most, for_exists
 from asyncexec.planner.places import Place, Places
 from asyncexec.planner.rules.push_down_filters import Filters, take_filters
 from asyncexec.planner.sent_tables import sent_query, with_bodies_noted, with_tables_sent
+from asyncexec.planner.writes.probe import excluded_column
 from asyncexec.sql.tree import Tree, transform, walk, without
 
 _REASON = "it reads rows of other shards than those that it writes or locks"
@@ -69,6 +70,8 @@ async def _with_subqueries_sent(
     def runs_alone(kind: str, fields: Tree) -> bool:
         if kind != "SelectStmt" or fields["_block"].names is None or not is_closed(fields):
             return False
+        if _reads_the_new_row(fields):
+            return False
         return not places.is_anywhere(fields) and not any(s in kept for s in tables_in(fields))
 
     found = list(walk(query, lambda kind, fields: not runs_alone(kind, fields)))
@@ -94,10 +97,14 @@ async def _with_others_sent(
         if kind == "SelectStmt":
             filters |= take_filters(fields)[1]
     holes = [
-        (fields, filters[source])
+        (fields, [part for part in filters[source] if not _reads_the_new_row(part)])
         for _, fields in walk(query)
         if isinstance(source := fields.get("_value"), TableSource)
         and not stays(source)
         and places.of_item({"Hole": fields}) != places.anywhere
     ]
     return await with_tables_sent(context, query, holes, plan)
+
+
+def _reads_the_new_row(root: Tree) -> bool:
+    return any(k == "ColumnRef" and excluded_column(f) is not None for k, f in walk(root))

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from asyncexec.errors import PlanError, UnsupportedError
-from asyncexec.planner.bound import SHARD, TableSource, bindings, written_table
+from asyncexec.planner.bound import SHARD, TableSource, bindings, tables_in, written_table
 from asyncexec.planner.context import Context
-from asyncexec.planner.writes.probe import Write
-from asyncexec.sql.tree import Tree, strings
+from asyncexec.planner.writes.probe import Write, takes_the_new_value
+from asyncexec.sql.tree import Tree, without
 
 
 def check_table(context: Context, probe: Tree) -> None:
@@ -61,12 +61,35 @@ def check_tenants_are_named(context: Context, probe: Tree, *, narrowed: bool) ->
         )
 
 
+def check_ctids(before: Tree, after: Tree) -> None:
+    """Each shard numbers its own rows. `after` is the write once what it reads first is gone."""
+    source = written_table(before)
+    compared = [b.source for b in bindings(without(before, "targetList")) if b.name == "ctid"]
+    if source not in compared:
+        return
+    others = {s for s in tables_in(before) if s is not source and "ctid" in s.used}
+    paired = source.sharded and all(SHARD in s.used for s in (source, *others))
+    stay_on_their_shard = others <= {*tables_in(after)}
+    if not (paired or (stay_on_their_shard and (others or len(source.table.holders) == 1))):
+        raise UnsupportedError(
+            f'the same ctid names a different row of "{source.table.name}" on each shard',
+            sqlstate="0A000",
+            hint="Compare (_shard, ctid) as a pair, or the primary key; or use each().",
+        )
+
+
 def _check_assignments(source: TableSource, assignments: Iterable[Tree]) -> None:
     for fields in (node["ResTarget"] for node in assignments):
-        name, path = fields["name"], fields["val"].get("ColumnRef", {}).get("fields", ())
-        # The new row was routed by this very value.
-        if all("String" in part for part in path) and strings(path) == ["excluded", name]:
+        name, key = fields["name"], source.table.columns.get(source.table.key or "")
+        if takes_the_new_value(fields):  # by which the new row was routed
             continue
+        if key is not None and key.generated:
+            raise UnsupportedError(
+                f'the shard key "{source.table.key}" of "{source.table.name}" is generated, '
+                "so an update could leave a row on the wrong shard",
+                sqlstate="0A000",
+                hint="If the key does not depend on these columns, use each().",
+            )
         if name == source.table.key or (name == SHARD and SHARD not in source.names):
             raise UnsupportedError(
                 f'"{name}" decides which shard holds a row of "{source.table.name}", '

@@ -9,15 +9,20 @@ from asyncexec.errors import UnsupportedError
 from asyncexec.nodes.append import Append
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.writes.replicate import Replicate
-from asyncexec.planner.bound import Block, TableSource, has_note, written_table
+from asyncexec.planner.bound import (
+    Block,
+    TableSource,
+    written_table,
+)
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.pieces import column_of, new_query, piece_item
 from asyncexec.planner.writer import Piece
-from asyncexec.planner.writes.probe import Write
+from asyncexec.planner.writes.probe import Write, takes_the_new_value
 from asyncexec.planner.writes.scans import statements_of
-from asyncexec.planner.writes.statement import given_names, named, write_template
+from asyncexec.planner.writes.statement import named, write_template
+from asyncexec.planner.writes.varying import may_vary, varies
 from asyncexec.sql.parse import expression
-from asyncexec.sql.tree import Tree, column, conjunction, select, target, walk, without
+from asyncexec.sql.tree import Tree, column, conjunction, select, target, without
 from asyncexec.values.types import Columns
 
 
@@ -25,7 +30,7 @@ async def to_every_copy(context: Context, probe: Tree, returning: Columns) -> No
     """For a statement that any of them can run."""
     table = written_table(probe)
     first, *others = table.table.holders.values()
-    if others and varies(probe):
+    if others and (varies(probe) or (may_vary(probe) and _can_be_matched(probe))):
         return await _by_stored_values(context, probe, returning, first, others)
     leading = await statements_of(context, write_template(probe), [first], returning, "writes")
     if not others:
@@ -40,20 +45,26 @@ async def to_every_copy(context: Context, probe: Tree, returning: Columns) -> No
     )
 
 
-def varies(probe: Tree) -> bool:
-    write: Write = probe["_write"]
-    columns, body = written_table(probe).table.columns, without(probe, "targetList")
-    if has_note(body, "_volatile"):
-        return True
-    if not any(attribute.default_varies for attribute in columns.values()):
+def _assigned(probe: Tree) -> list[str]:
+    conflict = probe.get("conflict", {})
+    assignments = [
+        n["ResTarget"] for n in probe.get("assignments") or conflict.get("targetList", ())
+    ]
+    return list(dict.fromkeys(assignment["name"] for assignment in assignments))
+
+
+def _can_be_matched(probe: Tree) -> bool:
+    """Whether the other copies can find their rows by what the first one stored."""
+    conflict, columns = probe.get("conflict", {}), written_table(probe).table.columns
+    inferred = {
+        node["IndexElem"].get("name") for node in conflict.get("infer", {}).get("indexElems", ())
+    }
+    identifying = inferred or {name for name, one in columns.items() if one.in_primary_key}
+    assignments = (node["ResTarget"] for node in conflict.get("targetList", ()))
+    kept = {one["name"] for one in assignments if inferred and takes_the_new_value(one)}
+    if identifying & ({*_assigned(probe)} - kept):
         return False
-    if write.kind in ("InsertStmt", "CopyStmt"):
-        omitted = columns.keys() - {*given_names(probe)}
-        if write.override == "OVERRIDING_USER_VALUE" or any(
-            columns[n].default_varies for n in omitted
-        ):
-            return True
-    return any(kind == "SetToDefault" for kind, _ in walk(body))
+    return bool(identifying) or probe["_write"].kind == "InsertStmt"
 
 
 async def _by_stored_values(
@@ -61,17 +72,13 @@ async def _by_stored_values(
 ) -> Node:
     table, write = written_table(probe), probe["_write"]
     columns = table.table.columns
-    assigned = _assigned(
-        probe.get("assignments") or probe.get("conflict", {}).get("targetList", ())
-    )
+    assigned = _assigned(probe)
     key = [name for name, attribute in columns.items() if attribute.in_primary_key]
     if write.kind == "InsertStmt":
         stored = [name for name, attribute in columns.items() if not attribute.generated]
-        inferred = probe.get("conflict", {}).get("infer", {}).get("indexElems", ())
-        identifying = [node["IndexElem"].get("name") for node in inferred] or key
     else:
-        stored, identifying = [*key, *assigned], key
-    if {*identifying} & {*assigned} or not (identifying or write.kind == "InsertStmt"):
+        stored = [*key, *assigned]
+    if not _can_be_matched(probe):
         raise UnsupportedError(
             f'each copy of the replicated table "{table.table.name}" would compute its own values, '
             "and there is no primary key that this statement leaves alone to match their rows by",
@@ -123,7 +130,3 @@ def _follower(
         _write=Write(kind, named(list(values)), "OVERRIDING_SYSTEM_VALUE"),
         _block=Block(0),
     )
-
-
-def _assigned(assignments: Sequence[Tree]) -> list[str]:
-    return list(dict.fromkeys(node["ResTarget"]["name"] for node in assignments))
