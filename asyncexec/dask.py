@@ -42,6 +42,7 @@ __all__ = ["read_sql"]
 
 # All that matters to a statement that is already written.
 _OPTIONS_OF_A_SCAN = "connect_timeout fetch_size hedge memory_limit prefetch settings timeout"
+_NOT_QUERIES = ("EXPLAIN", "INSERT", "UPDATE", "DELETE", "MERGE")
 _STALE_STATES = ("42", "0A000", "3F000")
 
 # Dask tries each step on sample values. Without these, it cannot take such a column's sum or max.
@@ -65,9 +66,9 @@ def read_sql(
     numerics with no scale. `timeout` is for planning, and for each partition. Without `fuse`,
     tenants of one database each have a partition.
     """
+    source = _Source.of(executor, timeout)
     if not isinstance(query, Node):
         query, args = _read_statement(query, args)
-    source = _Source.of(executor, timeout)
     with source.connect() as planner:
         shared = planner._home.executor()._shared
         if not checks.flag("fuse", fuse):
@@ -172,8 +173,8 @@ def _to_pandas(table: pa.Table) -> pandas.DataFrame:
 
 def _read_statement(statement: Sql, args: Sequence[object]) -> tuple[str, tuple[object, ...]]:
     sql, args = as_text(statement, args)
-    if outline(sql).command == "EXPLAIN":
-        raise PlanError("read_sql takes a query; use the executor to explain one")
+    if outline(sql).command in _NOT_QUERIES:
+        raise PlanError("read_sql takes a read-only query; use the executor to explain or to write")
     return sql, tuple(args)
 
 

@@ -14,16 +14,13 @@ import pyarrow as pa
 
 from asyncexec.errors import DataError
 from asyncexec.values import buffers
+from asyncexec.values.printing.columns import print_uuids
 from asyncexec.values.types import INT64_RANGE, MICROSECONDS_PER_DAY
 
 if TYPE_CHECKING:
     import pandas
     import polars
 
-# Each byte's two hexadecimal digits, and where the 32 of a uuid go among its hyphens.
-_HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
-_UUID_CHARS = 36
-_UUID_DIGITS = [place for place in range(_UUID_CHARS) if place not in (8, 13, 18, 23)]
 # The rest of an interval is at most 292 years, or it would not have reached Arrow.
 _MAX_DAYS = INT64_RANGE[1] // MICROSECONDS_PER_DAY - 300 * 366
 
@@ -93,14 +90,7 @@ def _usable_type(arrow: pa.DataType) -> pa.DataType:
 def _convert(name: str, array: pa.Array) -> pa.Array:
     if pa.types.is_list(array.type):
         return buffers.list_of(_convert(name, array.flatten()), array)
-    return _uuid_texts(array.storage) if array.type == pa.uuid() else _durations(name, array)
-
-
-def _uuid_texts(array: pa.Array) -> pa.Array:
-    raw = buffers.numbers(array, "u8,u8").view(np.uint8).reshape(-1, 16)
-    texts = np.full((len(array), _UUID_CHARS), ord("-"), np.uint8)
-    texts[:, _UUID_DIGITS] = _HEX_PAIRS[raw].view(np.uint8)
-    return buffers.from_numbers(texts, pa.binary(_UUID_CHARS), nulls_of=array).cast(pa.string())
+    return print_uuids(array.storage) if array.type == pa.uuid() else _durations(name, array)
 
 
 def _durations(name: str, array: pa.Array) -> pa.Array:

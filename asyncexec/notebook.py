@@ -1,21 +1,18 @@
 """A result as a small HTML table."""
 
-import re
 from collections.abc import Sequence
 from html import escape
 
 from asyncexec.errors import listed
 from asyncexec.values.batch import Batch, Vector
-from asyncexec.values.text import to_texts
-from asyncexec.values.types import Columns, Kind
+from asyncexec.values.printing import Style, printed
+from asyncexec.values.types import Columns
 
 _MAX_ROWS = 20
 _MAX_COLUMNS = 40
 _MAX_CELL_CHARS = 120
 # Jupyter and Colab would otherwise typeset whatever lies between two dollar signs.
 _NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
-# What the exact text of a time or an interval has, and a reader does not need.
-_NOISE = re.compile(r"\.0{6}|\+0 (mons|days) ")
 
 
 def table(columns: Columns, batches: Sequence[Batch], rowcount: int, failed: Sequence[str]) -> str:
@@ -26,7 +23,7 @@ def table(columns: Columns, batches: Sequence[Batch], rowcount: int, failed: Seq
         if shown and len(rows) < _MAX_ROWS:
             top = batch.slice(0, _MAX_ROWS - len(rows))
             vectors = (Vector(c.type, array) for c, array in zip(shown, top.arrays, strict=False))
-            rows += zip(*map(_texts, vectors), strict=True)
+            rows += zip(*(printed(v, Style()).to_pylist() for v in vectors), strict=True)
     head = "".join(
         f"<th>{_text(c.name)}<br><small>{_text(str(c.type))}</small></th>" for c in shown
     )
@@ -40,15 +37,6 @@ def table(columns: Columns, batches: Sequence[Batch], rowcount: int, failed: Seq
         f'<div class="{_NO_MATHEMATICS}"><table><thead><tr>{head}</tr></thead>'
         f"<tbody>{body}</tbody></table><p>{'; '.join(notes)}</p></div>"
     )
-
-
-def _texts(vector: Vector) -> list[str | None]:
-    if vector.type.kind is Kind.ARROW:
-        return [None if value is None else str(value) for value in vector.array.to_pylist()]
-    texts = to_texts(vector)
-    if vector.type.kind in (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.INTERVAL):
-        return [text and _NOISE.sub("", text) for text in texts]
-    return texts
 
 
 def _cell(text: str | None) -> str:

@@ -151,8 +151,8 @@ async def test_a_notebook_shows_a_bounded_part(executor):
 
 async def test_a_notebook_shows_what_arrow_cannot_hold(executor):
     texts = Page(await executor.run("SELECT * FROM edges")).texts
-    assert {"NaN", "-infinity", "2024-03-31 01:30:00+00", "+1 mons +00:00:00"} <= set(texts)
-    assert "[1:2][1:2]" in (await executor.run("SELECT * FROM exotic"))._repr_html_()
+    assert {"NaN", "-infinity", "2024-03-31 01:30:00+00", "1 mon"} <= set(texts)
+    assert "{{1,2},{3,4}}" in (await executor.run("SELECT * FROM exotic"))._repr_html_()
 
 
 async def test_a_notebook_says_that_an_answer_is_partial(executor):

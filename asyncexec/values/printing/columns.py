@@ -23,6 +23,7 @@ _ESCAPED_BYTES = [
     "\\\\" if byte == ord("\\") else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
     for byte in range(256)
 ]
+_UUID_DIGITS = 32
 _UUID_CHARS = 36
 _UUID_GROUPS = ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32))
 
@@ -44,7 +45,7 @@ def printed(vector: Vector, style: Style) -> pa.Array:
         case Kind.BYTEA:
             return one_by_one(array, lambda value: "".join(_ESCAPED_BYTES[b] for b in value))
         case Kind.UUID:
-            return _uuids(array)
+            return print_uuids(array)
         case Kind.DATE:
             return moments.print_dates(array, style)
         case Kind.TIME:
@@ -70,9 +71,9 @@ def text_bytes(texts: pa.Array) -> pa.Buffer:
     return data[int(ends[0]) : int(ends[-1])]
 
 
-def _uuids(array: pa.Array) -> pa.Array:
+def print_uuids(array: pa.Array) -> pa.Array:
     raw = buffers.numbers(array, buffers.DECIMAL_WORDS).view(np.uint8)
-    digits = np.frombuffer(binascii.hexlify(raw.data), np.uint8).reshape(len(array), -1)
+    digits = np.frombuffer(binascii.hexlify(raw.data), np.uint8).reshape(-1, _UUID_DIGITS)
     chars = np.full((len(array), _UUID_CHARS), ord("-"), np.uint8)
     for dashes, (start, end) in enumerate(_UUID_GROUPS):
         chars[:, start + dashes : end + dashes] = digits[:, start:end]
