@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from datetime import date
 from pathlib import Path
+from uuid import uuid4
 
 import pyarrow.parquet as pq
 
@@ -19,21 +20,27 @@ BY_YEAR = """
 SELECT extract(year FROM placed)::int AS year, count(*), sum(total)
 FROM orders GROUP BY 1 ORDER BY 1
 """
-CUTOFF = date(2025, 1, 1)
 
 
 async def archive(executor, year, folder):
-    """One file for each year, so that a query skips the years that it does not need."""
-    sql = "SELECT * FROM orders WHERE placed >= $1 AND placed < $2 ORDER BY placed"
-    unfinished = folder / f"{year}.tmp"
-    async with executor.stream(sql, date(year, 1, 1), date(year + 1, 1, 1)) as batches:
+    """A file holds one year, so that a query skips the years that it does not need.
+
+    It gets exactly the rows that are deleted, whatever else writes meanwhile, and the DELETE
+    commits only once the file is complete. After a crash, a .tmp file may hold the only copy.
+    """
+    sql = "DELETE FROM orders WHERE placed >= $1 AND placed < $2 RETURNING *"
+    unfinished = folder / f"{year}-{uuid4()}.tmp"
+    async with (
+        executor.transaction() as tx,
+        tx.stream(sql, date(year, 1, 1), date(year + 1, 1, 1)) as batches,
+    ):
         if (first := await anext(batches, None)) is None:
             return
         with pq.ParquetWriter(unfinished, first.schema) as file:
             file.write(first)
             async for batch in batches:
                 file.write(batch)
-    unfinished.rename(folder / f"{year}.parquet")
+    unfinished.rename(unfinished.with_suffix(".parquet"))
 
 
 async def main(cluster, folder):
@@ -43,9 +50,8 @@ async def main(cluster, folder):
     }
     async with asyncexec.connect(shards, writable=True) as executor:
         before = await executor.fetch(BY_YEAR)
-        for year in range(2023, CUTOFF.year):
+        for year in (2023, 2024):
             await archive(executor, year, folder)
-        await executor.run("DELETE FROM orders WHERE placed < $1", CUTOFF)
 
     # Files under a table's own name add their rows to it. They are in no shard.
     async with asyncexec.connect(shards, files={"orders": folder / "*.parquet"}) as executor:
