@@ -91,7 +91,7 @@ class Terminal:
         return "\n".join(" ".join(line.split()) for line in self.screen.display).strip()
 
     def type(self, keys):
-        os.write(self._descriptor, keys.encode())
+        os.write(self._descriptor, keys.encode(errors="surrogateescape"))
 
     async def shows(self, *parts):
         await self.until(lambda: all(part in self.text for part in parts))

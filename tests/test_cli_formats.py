@@ -48,13 +48,19 @@ SELECT ARRAY['', 'null', 'a b', 'a,b', '{', '"', '\', E'\n', 'é', NULL] AS text
        E'cr\rhere' AS cr, E'\x01\x1b\b\f' AS controls, ' lead' AS spaced, '\.' AS dot,
        NULL::uuid AS twice, NULL::date AS twice
 """
+UNDECODED = r"""
+SELECT '[0:1][1:1]={{::1},{NULL}}'::inet[] AS hosts, '{}'::cidr[] AS none, NULL::inet[] AS absent,
+       ARRAY[box '(1,2),(3,4)', box '(0,0),(1,1)'] AS boxes, ARRAY[B'', B'1'::varbit] AS bits,
+       ARRAY['NULL', E'{"a\\b",\né}']::xml[] AS marked, ARRAY[int4range(1, 3)] AS ranges
+"""
 ZONES = [
     *("Europe/Berlin", "america/new_york", "Asia/Kolkata", "Australia/Lord_Howe"),
     *("Africa/Monrovia", "-3.5", "+02:00", "UTC+3", "CET-1CEST,M3.5.0,M10.5.0/3", "ABC5DEF"),
 ]
 CASES = [
     *((f"SELECT * FROM {table} ORDER BY id", {}) for table in TABLES),
-    *((sql, {}) for sql in (MOMENTS, INTERVALS, FLOATS, AWKWARD)),
+    *((sql, {}) for sql in (MOMENTS, INTERVALS, FLOATS, AWKWARD, UNDECODED)),
+    ("SELECT FROM customers", {}),
     (r"VALUES ('\.'), (''), (NULL), ('\.x')", {}),
     ("SELECT NULL::int AS a UNION ALL SELECT 1", {}),
     ("SELECT * FROM orders ORDER BY id LIMIT 50 OFFSET 7", {"TimeZone": "Asia/Tokyo"}),
@@ -106,6 +112,10 @@ async def test_json_is_one_array(cli):
     assert len(json.loads((await cli("query", "TABLE orders", "--format=json")).out)) == 6000
     folded = await cli("query", "SELECT E'[1,\\n2]'::json AS a", "--format=jsonl")
     assert folded.out == '{"a":[1, 2]}\n'
+    assert '2 columns are named "a"' in (await cli("query", "SELECT 1 a, 2 a", "--format=json")).err
+    assert json.loads((await cli("query", "SELECT FROM orders LIMIT 1", "--format=json")).out) == [
+        {}
+    ]
 
 
 async def test_formulas_can_be_escaped(cli):
@@ -148,6 +158,15 @@ async def test_a_table_shows_text_as_text(cli):
     ]
     expanded = (await cli("query", "SELECT 1 AS a, E'x\\ny' AS long", "-x")).out
     assert expanded.splitlines()[1:] == ["a     1", "long  x", "      y", "(1 row)"]
+
+
+@pytest.mark.parametrize("width", [12, 40, 140])
+async def test_a_narrow_terminal_loses_nothing(cli, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    for columns in (["7" * 150], ["7" * 150, "7"], ["'7777'"] * 9):
+        table = (await cli("query", f"SELECT {', '.join(columns)}", "--format=table")).out
+        assert table.count("7") == "".join(columns).count("7")
+    assert (await cli("query", "SELECT FROM countries", "--format=table")).out == "(18 rows)\n"
 
 
 async def test_a_table_says_when_it_leaves_rows_out(cli):

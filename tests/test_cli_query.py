@@ -32,7 +32,7 @@ def files():
 
 async def test_where_the_statement_comes_from(cli, monkeypatch):
     Path("count.sql").write_bytes(f"\ufeff-- orders\r\n{COUNT};\r\n".encode())
-    for words in ([COUNT], ["count.sql"], ["-f", "count.sql"], ["-"], []):
+    for words in ([COUNT], [f"\ufeff{COUNT}"], ["count.sql"], ["-f", "count.sql"], ["-"], []):
         with open("count.sql") as stdin:
             monkeypatch.setattr(sys, "stdin", stdin)
             assert await cli("query", *words) == (0, b"count\n6000\n", "")
@@ -69,6 +69,7 @@ async def test_only_the_flag_allows_writes(cli, new_database):
     assert refused.code == 1 and "--write" in refused.err
     assert await cli(*insert, "--write") == (0, b"2 rows\n", "")
     assert (await cli("query", "-c", "c.toml", "SELECT sum(a) FROM t")).out == "sum\n3\n"
+    assert await cli(*insert, "--write", "--format=json") == (0, b"", "2 rows\n")
 
 
 @pytest.mark.parametrize(
@@ -94,8 +95,26 @@ async def test_only_the_flag_allows_writes(cli, new_database):
         ([COUNT, "--schemas", "t*", "-s", f"a={SECRET}"], 2, "need --dsn"),
         ([COUNT, "-s", f"a={SECRET}", "-s", f"a={SECRET}"], 2, 'two shards are named "a"'),
         ([COUNT, "-c", SECRET], 2, "after --shard"),
-        ([COUNT, SECRET], 2, "unrecognized arguments"),
-        ([COUNT, "host=h password=hunter2"], 2, "unrecognized arguments"),
+        ([COUNT, SECRET], 2, "put --shard before"),
+        ([COUNT, "host=h password=hunter2"], 2, "put --shard before"),
+        (["SELECT", "1"], 2, "between quotes"),
+        ([COUNT, "--password", "hunter2"], 2, "unknown option --password\nSee `asyncexec query"),
+        ([f"--shrad={SECRET}"], 2, "did you mean --shard?"),
+        ([COUNT, "--timeout", SECRET], 2, "://...' is not a number"),
+        ([COUNT, "--format", SECRET], 2, "://...' (choose from"),
+        ([COUNT, "-o", SECRET], 2, "could not write postgresql://me:...@"),
+        ([COUNT, "--memory-limit", "host=h password=hunter2"], 2, "password=..."),
+        ([COUNT, "--dsn", SECRET, "--databases=*"], 1, "error: discovery: could not connect"),
+        ([COUNT, "-o", "folder/"], 2, "not the name of a file"),
+        ([COUNT, "--file=a=1.csv", "--file=a=2.csv"], 2, 'two files are named "a"'),
+        (["SELECT", "-o", "x.parquet"], 1, "no columns"),
+        (["BEGIN; SELECT 1; COMMIT;"], 1, "shell < script.sql"),
+        (["SET TimeZone = 'UTC'"], 1, "--set NAME=VALUE"),
+        (["COPY orders TO STDOUT", "--write"], 1, "--output"),
+        (["VACUUM; BEGIN", "--each"], 1, "--each cannot run BEGIN"),
+        (["CREATE DATABASE x", "--each", "--write"], 1, "with --each --no-atomic,"),
+        (["SELECT 'caf\udce9'"], 2, "bytes that are not"),
+        (["\\dt"], 2, "asyncexec shell"),
         ([SECRET], 2, "Put --shard before"),
         (["missing.sql"], 2, "could not read missing.sql"),
         ([" "], 2, "empty"),

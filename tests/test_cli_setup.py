@@ -72,8 +72,11 @@ async def test_patterns(cli, cluster, new_database):
     assert (await cli(*join, *tenants, "--isolated")).out == "3\n"
     assert (await cli(*join, *tenants, "--no-isolated")).out == "9\n"
     assert "\nt_a +2 " in (await cli("explain", "--analyze", "TABLE users", *tenants)).out
-    unmatched = await cli(*WHO, "--databases", "none_*", "--dsn", cluster.dsn())
-    assert unmatched.code == 2 and "no schema or database matches" in unmatched.err
+    for command, code in ((WHO, 2), (["recover"], 2), (["init"], 0)):
+        unmatched = await cli(*command, "--databases", "shard%", "--dsn", cluster.dsn())
+        assert unmatched.code == code and "no database matches shard% at" in unmatched.err
+    everywhere = await cli("query", "DELETE FROM users", "--write", *tenants)
+    assert "with --only or" in everywhere.err and "use --each." in everywhere.err
     assert (await cli("check", *tenants, "--replicated", "plans")).code == 0
 
 
@@ -115,6 +118,13 @@ def test_a_file_as_people_save_it(tmp_path):
         ('[files]\nt = "C:\\data\\t.csv"', 2, "backslash"),
         ('[shards]\na = "host=a"\na = "host=b"', 3, "given twice"),
         ('timeout = 1\npassword = "hunter2\udce9"', 2, "not saved as UTF-8"),
+        ('"postgresql://me:hunter2@h/db" = "eu"', 1, "a DSN stands where"),
+        ('["password=hunter2"]\n["password=hunter2"]', 2, "given twice"),
+        ('isolated = "true"', 1, "must be true or false"),
+        ('timeout = "30s"', 1, "no quotes"),
+        ('shards = "host=a"', 1, "a [shards] table"),
+        ('[placements]\nkeys.a = "b"', 1, "two brackets"),
+        ("[settings]\napp.tenant = 1", 2, "between quotes"),
     ],
 )
 def test_a_fault_in_the_file_names_its_line_and_cause(tmp_path, text, line, cause):
@@ -143,6 +153,14 @@ def test_files_are_found_from_the_files_own_folder(tmp_path):
         "b": {"path": f"{tmp_path}/b.csv", "delimiter": ";"},
         **kept,
     }
+
+
+async def test_check_vouches_only_for_what_it_saw(cli):
+    down = await cli("check", f"--shard=postgresql://127.0.0.1:{free_port()}/db")
+    assert down.code == 1 and "ok " not in down.out
+    Path("there.csv").write_text("a\n1\n")
+    done = await cli("check", "--file=public.a=there.csv", "--file=b=gone.csv")
+    assert done.code == 1 and "gone.csv" in done.out and "1 problem found" in done.out
 
 
 async def test_init_writes_a_file_that_works(cli, dsns, monkeypatch):

@@ -65,7 +65,7 @@ async def test_the_shells_statements_and_commands():
         assert "-> FROM orders;" in shown and "6000 ;" in shown
         assert 'did you mean "orders"' in await terminal.enter("TABLE ordrs; SELECT 'after';")
         assert "(1 row)" not in terminal.text
-        assert "paid_orders view all" in await terminal.enter("\\dt *orders")
+        assert "paid_orders view all" in await terminal.enter("\\dt public.*orders")
         assert "customers" not in terminal.text
         shown = await terminal.enter("\\d orders")
         assert "total numeric(12,2) all" in shown and "index btree (customer_id) all" in shown
@@ -73,6 +73,12 @@ async def test_the_shells_statements_and_commands():
         assert "/shard2 answers in" in await terminal.enter("\\shards")
         assert "unknown command \\nope" in await terminal.enter("\\nope")
         assert "\\timing" in await terminal.enter("\\?")
+        terminal.type("SELECT count(*) FROM orders\r\\each off\r")
+        await terminal.until(lambda: terminal.text.endswith("=> SELECT count(*) FROM orders\n->"))
+        terminal.type("WHERE id < 778;\r")
+        await terminal.shows("777\n(1 row)")
+        assert "--set NAME" in await terminal.enter("SET work_mem = '1MB';")
+        assert "bytes that are not" in await terminal.enter("SELECT 'caf\udce9';")
         assert "Timing is on" in await terminal.enter("\\timing")
         await terminal.enter("\\x")
         assert "a 1\nb NULL\n(1 row)\nTime: " in await terminal.enter("SELECT 1 a, NULL b;")
@@ -145,7 +151,8 @@ async def test_a_script_stops_at_its_first_error(cli, monkeypatch):
         ("a (b; c", [], "a (b; c"),
         ("a $$;", [], "a $$;"),
         ("/* ;", [], "/* ;"),
-        ("a \\x on;\nb;", ["a ", "\\x on", "b"], ""),
+        ("a \\x on;\nb;", ["\\x on", "a \nb"], ""),
+        ("DELETE FROM t\n\\q", ["\\q"], "DELETE FROM t\n"),
         (
             "BEGIN; f BEGIN ATOMIC CASE END; END; END;",
             ["BEGIN", "f BEGIN ATOMIC CASE END; END", "END"],

@@ -2,6 +2,9 @@
 
 # ruff: noqa: F811
 
+import os
+
+import pyarrow.parquet as pq
 import pytest
 import uvloop
 
@@ -34,11 +37,30 @@ async def test_a_transaction_in_the_shell(cli, two_phase):
         await terminal.enter("BEGIN; DELETE FROM s1.t;")
         assert (await terminal.enter("INSERT INTO s0.t VALUES (1);")).endswith("!=>")
         assert "error:" in await terminal.enter("COMMIT;")
-        await terminal.enter("BEGIN; DELETE FROM t;")
+        assert (await terminal.enter("BEGIN; SAVEPOINT a;")).endswith("!=>")
+        await terminal.enter("ROLLBACK; BEGIN; DELETE FROM t;")
         terminal.type("\\q\r")
         assert await terminal.exit_code() == 0
     assert "rolled back" in terminal.text and await stored() == ["1", "20"]
     assert await cli("recover", *two_phase) == (0, b"Nothing was left prepared.\n", "")
+
+
+async def test_deleted_rows_are_in_the_file_or_still_on_the_shards(cli, two_phase):
+    async def write(sql, *flags):
+        return await cli("query", *two_phase, "--write", sql, *flags)
+
+    await write("CREATE TABLE old AS SELECT 1 AS a, date 'infinity' AS day", "--each")
+    refused = await write("DELETE FROM old RETURNING *", "-o", "old.parquet")
+    assert refused.code == 1 and "infinity" in refused.err and "committed" not in refused.err
+    await write("ALTER TABLE old ADD UNIQUE (a) INITIALLY DEFERRED", "--each")
+    clash = await write("INSERT INTO s1.old VALUES (1) RETURNING a", "-o", "old.parquet")
+    assert clash.code == 1 and "duplicate key" in clash.err and not os.listdir()
+    for flags in ((), ("--each",)):
+        lost = await write("UPDATE old SET a = a + 1 RETURNING a", "-o", "/dev/full", *flags)
+        assert lost.code == 1 and "is committed" in lost.err
+    assert await write("DELETE FROM old RETURNING a", "-o", "old.parquet") == (0, b"", "")
+    assert pq.read_table("old.parquet")["a"].to_pylist() == [3, 3]
+    assert (await write("SELECT count(*) FROM old")).out == "count\n0\n"
 
 
 async def test_without_atomicity_a_shard_fails_alone(cli, new_database):

@@ -16,7 +16,14 @@ from asyncexec.errors import ConfigurationError, suggest
 
 Keys = tuple[str | int, ...]  # the way from the top of the file to a value
 
-_TOP_KEYS = frozenset({"shards", "password", *(field.name for field in fields(Options))})
+_TOP_KEYS = ("shards", "password", *sorted(field.name for field in fields(Options)))
+# The messages of `connect` speak of Python's values.
+_WORDS = {
+    "True or False": "true or false",
+    ", a dict from name to DSN, or the path of a TOML file": " or a [shards] table",
+    "a dict": "a table",
+    " or a function": "",
+}
 # For an error of syntax, by what its line holds. No message shows the line: it may hold a password.
 _SYNTAX_HINTS = (
     ("[\u201c\u201d\u201e\u2018\u2019]", "Write straight quotes, not typographic ones."),
@@ -43,6 +50,8 @@ class ConfigFile:
             self.content = self._parse(len(self._lines))
         except tomllib.TOMLDecodeError as error:
             raise self._syntax_error(str(error)) from None
+        except ValueError:  # which Python raises for thousands of digits
+            raise ConfigurationError(f"{path} has a number that is too long") from None
         except RecursionError:
             raise ConfigurationError(f"{path} is nested too deeply") from None
         if isinstance(files := self.content.get("files"), dict):
@@ -119,7 +128,8 @@ class ConfigFile:
         line = int(found[1]) if found else len("\n".join(self._lines).rstrip().split("\n"))
         text = self._lines[line - 1]
         hint = next((hint for sign, hint in _SYNTAX_HINTS if re.search(sign, text)), None)
-        if cause == "Cannot overwrite a value":
+        if re.match("Cannot (overwrite|declare|redefine|mutate)|Duplicate", cause):
+            # These would repeat the name, where a DSN may stand by mistake.
             cause, hint = "This name is given twice", None
         elif cause == "Illegal character '\\n'":
             cause = "A closing quote is missing"
@@ -165,14 +175,26 @@ def _key_named_in(message: str, value: object) -> Keys:
 def _message(error: ConfigurationError, keys: Keys) -> str:
     """A file has two more names at its top than `connect` has options."""
     if len(keys) == 1 and keys[0] not in _TOP_KEYS:
-        return f'unknown option "{keys[0]}"{suggest(keys[0], sorted(_TOP_KEYS))}'
-    return error.message
+        if looks_like_dsn(str(keys[0])):
+            return "a DSN stands where a name should"
+        return f'unknown option "{keys[0]}"{suggest(keys[0], _TOP_KEYS)}'
+    message = error.message
+    for pythons, tomls in _WORDS.items():
+        message = message.replace(pythons, tomls)
+    return message
 
 
 def _hint(error: ConfigurationError, keys: Keys, value: object) -> str | None:
     inner = [*keys[1:], *(value if isinstance(value, Mapping) else ())]
-    if _TOP_KEYS.intersection(inner) - {"shards", "password"}:
+    if {*_TOP_KEYS}.intersection(inner) - {"shards", "password"}:
         return "An option goes at the top of the file, above the first [table]."
+    if keys == ("placements",) and isinstance(value, Mapping):
+        return "Write [[placements]], with two brackets."
+    if keys[0] == "settings" and len(keys) > 1 and isinstance(value, Mapping):
+        return "Write a name that has a dot between quotes."
+    is_text = isinstance(value, str) and len(keys) == 1 and keys[0] in _TOP_KEYS
+    if is_text and re.fullmatch(r"(?i)true|false|[\d.]+ ?(m?s|min)?", str(value)):
+        return "Write numbers, true and false with no quotes. A time is a number of seconds."
     if "DSN" in error.message and re.search(r"://.*:.*[@%].*@", repr(value)):
         return (
             "In a URI, a password's @ and % are percent-encoded, as %40 and %25. "

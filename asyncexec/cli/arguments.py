@@ -5,12 +5,16 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from typing import NoReturn
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import Any, NoReturn
 
 from asyncexec.cli.exits import Exit
 
 FORMATS = ("table", "csv", "json", "jsonl", "parquet", "arrow")
 TERMINAL_ROWS = 1000
+
+STARTS_AS_A_DSN = re.compile(r"\s*([\w.-]+=)?(postgres[\w+]*://|host=)")
 
 _EPILOG = """\
 example:
@@ -25,9 +29,30 @@ _WHERE_SHARDS_COME_FROM = (
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """So that a word is refused by the command that it follows, which knows its own options."""
+        namespace, extras = super().parse_known_args(args, namespace)
+        if extras:
+            self.error(self._fault(extras, getattr(namespace, "sql", None)))
+        return namespace, extras
+
+    def _fault(self, extras: Sequence[str], sql: str | None) -> str:
+        """Repeats only an option's name, since any value may be a password."""
+        for word in extras:
+            if option := re.match(r"--[A-Za-z][\w-]*|-[A-Za-z]", word):
+                close = get_close_matches(option[0], self._option_string_actions, 1, 0.7)
+                return f"unknown option {option[0]}" + "".join(
+                    f"; did you mean {c}?" for c in close
+                )
+        if any(map(STARTS_AS_A_DSN.match, [*extras, sql or ""])):
+            return "too many arguments; put --shard before each DSN"
+        return "too many arguments" + "; put the statement between quotes" * (sql is not None)
+
     def error(self, message: str) -> NoReturn:
-        # argparse repeats the arguments that it cannot place, and one may be a DSN.
-        message = re.sub(r"(?is)(://|password\s*=).*?(?= \(choose from|$)", r"\1...", message)
+        # argparse repeats a value that it refuses, and that may be a DSN.
+        message = re.sub(
+            r"(?is)(://|password\s*=).*?(?=.( \(choose from| is not a )|$)", r"\1...", message
+        )
         shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
         self.exit(Exit.USAGE, f"error: {shown}\nSee `{self.prog} --help`.\n")
 
@@ -74,6 +99,7 @@ def make_parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--format",
         choices=("text", "json", "trace"),
+        type=str.lower,
         help="trace is for ui.perfetto.dev, and needs --analyze",
     )
     explain.add_argument("-o", "--output", metavar="PATH", help="write to this file")
@@ -81,7 +107,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     check = command("check", "look for shards that are down, differ or hold the wrong rows")
     check.add_argument("--quick", action="store_true", help="skip the checks that read tables")
-    check.add_argument("--format", choices=("text", "json"), default="text")
+    check.add_argument("--format", choices=("text", "json"), type=str.lower, default="text")
     _add_timeout(check)
 
     init = command("init", "write a commented configuration for the shards given")

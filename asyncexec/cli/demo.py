@@ -10,7 +10,7 @@ from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
 from asyncexec.cli.destination import Destination
-from asyncexec.cli.drawing import Heading, grid, new_console, plan_text
+from asyncexec.cli.drawing import Grid, Heading, new_console, plan_text
 from asyncexec.cli.exits import Exit
 from asyncexec.cli.timeline import Chart, Lanes
 from asyncexec.executor import Executor, connect
@@ -60,7 +60,7 @@ async def run(arguments: Namespace) -> int:
     console.print(plan_text(console, plan))
     _heading(console, "Answer")
     headings = [Heading(name, name != "status") for name in at_once.columns]
-    console.print(grid(headings, [list(map(str, row)) for row in at_once.rows()]))
+    console.print(Grid(headings, [list(map(str, row)) for row in at_once.rows()]))
     _draw_timelines(console, slow, fast)
     same = "The same answer" if in_turn.rows() == at_once.rows() else "A DIFFERENT answer"
     console.print(f"\n{same}, {slow.seconds / fast.seconds:.1f} times as fast.")

@@ -25,12 +25,14 @@ class Destination:
         self.before_showing: Callable[[], None] = lambda: None
         self._path = None if path in ("-", "/dev/stdout") else path
         self._mode = mode
-        self._abandoned = False
+        self.keeps_file: bool | None = None  # by default, unless it is left on an error
         self._unfinished: str | None = None
         self._descriptor = sys.stdout.fileno()
 
     def __enter__(self) -> Self:
         if self._path is not None:
+            if not os.path.basename(self._path):
+                raise UsageError(f'"{self._path}" is not the name of a file')
             try:
                 self._open(self._path)
             except OSError as error:
@@ -39,23 +41,35 @@ class Destination:
         self.is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
         return self
 
+    @property
+    def is_provisional(self) -> bool:
+        """Whether nobody sees what is written until it is left."""
+        return self._unfinished is not None
+
     def __exit__(self, failure: object, *_: object) -> None:
         self.closed = True
         if self._path is None:
             return
+        keeps = failure is None if self.keeps_file is None else self.keeps_file
         try:
             os.close(self._descriptor)
-            if self._unfinished is not None and failure is None and not self._abandoned:
+            if self._unfinished is not None and keeps:
                 os.replace(self._unfinished, os.path.realpath(self._path))
         except OSError as error:
-            raise self._failure(error) from None
+            raised = self._failure(error)
+            if self.keeps_file:
+                raised.detail = f"The rows are in {self._unfinished}."
+            raise raised from None
         finally:
-            if self._unfinished is not None:
+            if self._unfinished is not None and not self.keeps_file:
                 with suppress(FileNotFoundError):
                     os.unlink(self._unfinished)
 
-    def abandon(self) -> None:
-        self._abandoned = True
+    def sync(self) -> None:
+        try:
+            os.fsync(self._descriptor)
+        except OSError as error:
+            raise self._failure(error) from None
 
     def write(self, data: Any) -> int:
         """Once it is closed this does nothing, since Arrow's writers finish when collected."""

@@ -3,12 +3,13 @@
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, cast
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console, Group
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -20,6 +21,9 @@ Cell = str | None
 
 # A file has no edge at which to fold.
 _FILE_WIDTH = 1_000_000
+# A column of text is folded down to this width, before each cell gets a line of its own.
+_NARROWEST_TEXT = 16
+_GAP = 3
 
 
 class Heading(NamedTuple):
@@ -65,31 +69,52 @@ def plan_text(console: Console, plan: str) -> Text:
     return text
 
 
-def grid(headings: Sequence[Heading], rows: Sequence[Sequence[Cell]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for name, is_number in headings:
-        justify: Any = "right" if is_number else "left"
-        table.add_column(_cell(name), justify=justify, overflow="fold", no_wrap=is_number)
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    return table
+@dataclass(frozen=True)
+class Records:
+    """A line for each cell. `first` is the number of the first row."""
 
+    headings: Sequence[Heading]
+    rows: Sequence[Sequence[Cell]]
+    first: int = 1
 
-def records(headings: Sequence[Heading], rows: Sequence[Sequence[Cell]], first: int) -> Group:
-    """A line for each cell."""
-    names = [harmless(heading.name) for heading in headings]
-    width = max(map(cell_len, names))
-    labels = [Text(name + " " * (width - cell_len(name) + 2), "bold") for name in names]
-    indent = Text("\n" + " " * (width + 2))
-
-    def lines() -> Iterator[Text]:
-        for number, row in enumerate(rows, first):
-            yield Text(f"-[ row {number} ]".ljust(width + 12, "-"), "dim")
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        names = [harmless(heading.name) for heading in self.headings]
+        width = max(map(cell_len, names))
+        labels = [Text(name + " " * (width - cell_len(name) + 2), "bold") for name in names]
+        indent = Text("\n" + " " * (width + 2))
+        for number, row in enumerate(self.rows, self.first):
+            yield Text(f"-[ row {number} ]".ljust(min(width + 12, options.max_width), "-"), "dim")
             for label, cell in zip(labels, row, strict=True):
                 value = indent.join(_cell(cell).split(allow_blank=True))
                 yield Text.assemble(label, value, overflow="fold")
 
-    return Group(*lines())
+
+class Grid(Records):
+    """Rows side by side if they fit, since rich would cut numbers short and drop whole columns."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        fits = self._least_width() <= options.max_width
+        if not fits and self.rows and len(self.headings) > 1:
+            yield from super().__rich_console__(console, options)
+            return
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for name, is_number in self.headings:
+            justify: Any = "right" if is_number else "left"
+            table.add_column(
+                _cell(name), justify=justify, overflow="fold", no_wrap=is_number and fits
+            )
+        for row in self.rows:
+            table.add_row(*map(_cell, row))
+        yield table
+
+    def _least_width(self) -> int:
+        width = 0
+        for heading, *cells in zip(self.headings, *self.rows, strict=True):
+            most = None if heading.is_number else _NARROWEST_TEXT
+            shown = ("NULL" if cell is None else cell for cell in (heading.name, *cells))
+            widest = max(cell_len(harmless(text[:most])) for text in shown)
+            width += _GAP + min(widest, most or widest)
+        return width
 
 
 def _cell(cell: Cell) -> Text:

@@ -11,19 +11,32 @@ _SQL_WIDTH = 100
 _OUR_OWN_QUESTION = "(a question"
 _MAX_LINE_CHARS = 1000
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# The library's advice, in the words of the command line.
+_PASSWORDS = re.compile(
+    r"(://[^/:\s]*:)\S+(?=@)|(\bpassword\s*=\s*)(?:'(?:[^'\\]|\\.)*'|[^\s&\"]+)", re.IGNORECASE
+)
+_SEARCH = re.compile(r"\(discover( \d+)?\)")
+# The library's advice, in the words of the command line. The longer of two forms comes first.
 _ADVICE = {
-    ", and run it with each() or a ForeignScan": ", with --each to run it on every shard",
     "each() runs any statement on every shard, and a ForeignScan runs it on one": (
         "--each, or \\each in the shell, runs any statement on every shard"
     ),
+    "a ForeignScan cannot": "--each cannot",
+    "ForeignScan's SQL is": "the SQL is",
     "Connect with writable=True": "Give --write",
     "connect with writable=True": "give --write",
     "Connect with isolated=True": "Give --isolated",
+    "connect with isolated=False": "give --no-isolated",
+    "with isolated=False": "--no-isolated",
     "isolated=True": "--isolated",
-    "isolated=False": "--no-isolated",
+    "each(…, atomic=False)": "--each --no-atomic",
+    "pass atomic=False": "give --no-atomic",
     "atomic=False": "--no-atomic",
+    "executor.recover() or `python -m asyncexec recover`": "`asyncexec recover`",
+    "Read it a batch at a time with `executor.stream`, or raise": "Raise",
+    "executor.only(…)": "--only",
     "only()": "--only",
+    "each()": "--each",
+    "one of executor.shards": "not by its DSN",
     "a single DSN goes in a list: connect([dsn])": "a DSN goes after --shard, not in a file's name",
 }
 
@@ -66,24 +79,30 @@ def say(*lines: str) -> None:
 
 def report(error: Error) -> Exit:
     source = "" if error.shard is None else f'shard "{error.shard}": '
+    if search := _SEARCH.fullmatch(error.shard or ""):
+        source = f"discovery{search[1] or ''}: "
     code = f" (SQLSTATE {error.sqlstate})" if error.sqlstate else ""
-    say(f"error: {source}{_reworded(error.message)}{code}")
+    # A message may repeat an argument, and a DSN may have been given for that by mistake.
+    message = _PASSWORDS.sub(r"\1\2...", _reworded(error.message))
+    say(f"error: {source}{message}{code}")
     is_about_the_sql = not isinstance(error, ShardUnavailable | QueryTimeout)
     if error.sql and is_about_the_sql and not error.sql.startswith(_OUR_OWN_QUESTION):
         say(*_excerpt(error.sql, error.position))
     if error.detail:
-        say(*f"detail: {error.detail}".splitlines())
+        say(*f"detail: {_reworded(error.detail)}".splitlines())
     if error.hint:
         say(*f"hint: {_reworded(error.hint)}".splitlines())
     return Exit.USAGE if isinstance(error, ConfigurationError) else Exit.FAILURE
 
 
 def report_left_out(failures: Mapping[str, Error]) -> Exit:
-    by_cause: dict[str, list[str]] = {}
+    by_cause: dict[tuple[str, str | None], list[str]] = {}
     for shard, error in failures.items():
-        by_cause.setdefault(error.message, []).append(shard)
-    for cause, shards in by_cause.items():
+        by_cause.setdefault((error.message, error.hint), []).append(shard)
+    for (cause, hint), shards in by_cause.items():
         say(f"warning: the answer is partial, without {listed(shards)}: {cause}")
+        if hint:  # which may be that a write is committed all the same
+            say(f"hint: {_reworded(hint)}")
     return Exit.PARTIAL if failures else Exit.SUCCESS
 
 

@@ -29,7 +29,8 @@ _MICROSECONDS = 1e6
 
 
 async def run(arguments: Namespace) -> int:
-    chosen = arguments.format or ("json" if (arguments.output or "").endswith(".json") else "text")
+    is_named_json = (arguments.output or "").lower().endswith(".json")
+    chosen = arguments.format or ("json" if is_named_json else "text")
     if chosen == "trace" and not arguments.analyze:
         raise UsageError("a trace needs --analyze, which runs the statement")
     sources = find_sources(arguments)

@@ -1,14 +1,15 @@
-"""`asyncexec index TABLE COLUMN`."""
+"""`asyncexec index`: writes an index of a Parquet table's column."""
 
-from rich.console import Console
+from argparse import Namespace
 
-from asyncexec.executor import Executor
-from asyncexec.explain import printable
+from asyncexec.cli.exits import Exit, counted, harmless
+from asyncexec.cli.sources import find_sources
 from asyncexec.indexing import write_index
 
 
-async def run(executor: Executor, table: str, column: str, console: Console) -> None:
-    written = await write_index(executor._shared, table, column)
-    files = f"{written.files:,} file{'s' * (written.files != 1)}"
-    line = f"Indexed {written.rows:,} rows of {files} in {written.path} ({written.nbytes:,} bytes)."
-    console.print(printable(line), markup=False, highlight=False, soft_wrap=True)
+async def run(arguments: Namespace) -> int:
+    async with find_sources(arguments).connect() as executor:
+        written = await write_index(executor._shared, arguments.table, arguments.column)
+    what = f"{counted(written.rows, 'row')} of {counted(written.files, 'file')}"
+    print(harmless(f"Indexed {what} in {written.path} ({written.nbytes:,} bytes)."))
+    return Exit.SUCCESS

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,7 +13,7 @@ from asyncexec.catalog.config_file import is_relative_path
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.exits import Exit, UsageError, say
 from asyncexec.cli.inspection import Inspector, Layout, grouped, holders, table_names
-from asyncexec.cli.sources import DEFAULT_FILE, Sources, find_sources
+from asyncexec.cli.sources import DEFAULT_FILE, Sources, find_sources, require_a_match
 from asyncexec.errors import Error, listed
 
 _OWNER_ONLY = 0o600
@@ -42,21 +43,17 @@ _PLACEMENT = """\
 async def run(arguments: Namespace) -> int:
     path = arguments.output
     sources = find_sources(arguments, default_file=False)
-    if path != "-" and _is_taken(path) and not arguments.force:
+    if path != "-" and os.path.isfile(path) and not arguments.force:  # noqa: ASYNC240
         raise UsageError(f"{path} exists already", hint="--force replaces it.")
     with Destination(path, mode=_OWNER_ONLY) as destination:
         text = "".join(f"{line}\n" for line in _lines(sources, await _look_alike(sources), path))
         destination.write(text.encode(errors="replace"))
     if path != "-":
-        config = "" if path == DEFAULT_FILE else f" --config {path}"
+        config = "" if path == DEFAULT_FILE else f" --config {shlex.quote(path)}"
         say(f"Wrote {path}. Next: `asyncexec check{config}`, or `asyncexec shell{config}`.")
         if any(_PASSWORD.search(line) for line in text.split("\n") if not line.startswith("#")):
             say("It holds a password, so only you may read it. Use ${VARIABLE} before sharing it.")
     return Exit.SUCCESS
-
-
-def _is_taken(path: str) -> bool:
-    return os.path.isfile(path)
 
 
 async def _look_alike(sources: Sources) -> list[str]:
@@ -65,6 +62,7 @@ async def _look_alike(sources: Sources) -> list[str]:
     try:
         try:
             await executor.refresh()
+            require_a_match(executor)
         except Error as error:
             say(f"warning: discovery failed: {error.message}")
         inspector = Inspector(executor)

@@ -16,7 +16,6 @@ from asyncexec.errors import Error
 
 Command = Callable[[Namespace], Awaitable[int]]
 
-_MAINTENANCE = ("index", "recover")
 _SIGNALS = {
     signal.SIGHUP: Exit.HUNG_UP,
     signal.SIGINT: Exit.INTERRUPTED,
@@ -64,9 +63,7 @@ def parse(words: Sequence[str]) -> Namespace:
 
 
 def load(name: str) -> Command:
-    """`run` in the module of that name, or the function of that name in `maintenance`."""
-    module, function = ("maintenance", name) if name in _MAINTENANCE else (name, "run")
-    command: Command = getattr(import_module(f"asyncexec.cli.{module}"), function)
+    command: Command = import_module(f"asyncexec.cli.{name}").run
     return command
 
 

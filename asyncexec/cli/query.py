@@ -2,7 +2,8 @@
 
 import os
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from asyncexec.cli.arguments import TERMINAL_ROWS
 from asyncexec.cli.destination import Destination
@@ -13,8 +14,11 @@ from asyncexec.cli.formats.csv import CsvWriter
 from asyncexec.cli.formats.json import JsonWriter
 from asyncexec.cli.progress import showing_progress
 from asyncexec.cli.sources import find_sources, restrict
-from asyncexec.cli.statement import Run, Styles, read_statement
-from asyncexec.cli.threads import DaemonThread
+from asyncexec.cli.statement import Run, Styles, left_prepared, read_statement
+from asyncexec.cli.threads import DaemonThread, in_a_daemon_thread
+from asyncexec.errors import Error, UnknownOutcome
+from asyncexec.executor import Executor
+from asyncexec.transaction import Transaction
 
 _BY_EXTENSION = {
     ".csv": "csv",
@@ -44,20 +48,46 @@ async def run(arguments: Namespace) -> int:
         # Whether a write is kept must not depend on how much of its output was read.
         destination.discards_once_unread = arguments.write
         writer = _choose_writer(arguments, destination)
-        async with sources.connect(writable=arguments.write) as whole:
+        async with sources.connect(writable=arguments.write) as whole, AsyncExitStack() as stack:
             executor = restrict(whole, arguments.only)
-            styles = Styles(executor)
-            running = Run(executor, statement)
+            styles, transaction = Styles(executor), None
+            writes = arguments.write and statement.may_write
+            if writes and destination.is_provisional and not statement.each:
+                transaction = await stack.enter_async_context(_saving_first(executor, destination))
+            running = Run(transaction or executor, statement)
             with showing_progress(running, wanted=not arguments.no_progress) as stop_progress:
                 destination.before_showing = stop_progress
                 await styles.prepare(statement)
-                await deliver(running, writer, styles)
-        if not running.has_columns:
-            if arguments.output is not None:
-                destination.abandon()
-                say(f"warning: the statement has no columns, so {arguments.output} is not written")
-            print(row_count(running))
-    return report_left_out(running.stream.failures)
+                try:
+                    await deliver(running, writer, styles)
+                except Error as error:
+                    if writes and running.has_written and transaction is None:
+                        error.detail = "The statement itself succeeded, and is committed."
+                    raise
+            if not running.gives_rows:
+                destination.keeps_file = False
+    if not running.gives_rows:
+        if destination.is_provisional:
+            say(f"warning: the statement returns no rows, so {arguments.output} is not written")
+        # A program that asked for a format must find nothing else there.
+        (print if arguments.format in (None, "table") else say)(row_count(running))
+    unfinished = {} if transaction is None else left_prepared(transaction)
+    return report_left_out({**running.stream.failures, **unfinished})
+
+
+@asynccontextmanager
+async def _saving_first(executor: Executor, destination: Destination) -> AsyncIterator[Transaction]:
+    """Commits only once the file is safe: after DELETE … RETURNING, it is the rows' only copy."""
+    try:
+        async with executor.transaction() as transaction:
+            yield transaction
+            if destination.keeps_file is None:
+                await in_a_daemon_thread(destination.sync)
+                destination.keeps_file = True  # a signal from now on may not stop the commit
+    except Error as error:
+        if executor._shared.shards.options.atomic and not isinstance(error, UnknownOutcome):
+            destination.keeps_file = False
+        raise
 
 
 def row_count(running: Run) -> str:
@@ -65,13 +95,13 @@ def row_count(running: Run) -> str:
 
 
 async def deliver(running: Run, writer: Writer, styles: Styles) -> None:
-    """Writes nothing if the statement has no columns. The loop reads on while a thread writes."""
+    """Writes nothing unless the statement gives rows. The loop reads on while a thread writes."""
     with closing(DaemonThread()) as thread:
         async with running.stream:
             async for batch in running.batches():
-                if running.has_columns:
+                if running.gives_rows:
                     await thread.run(writer.write, batch, styles.current)
-        if running.has_columns:
+        if running.gives_rows:
             await thread.run(writer.finish)
 
 

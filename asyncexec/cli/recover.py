@@ -1,9 +1,9 @@
-"""`asyncexec recover`."""
+"""`asyncexec recover`: finishes the commits that a crash has left prepared."""
 
-from rich.console import Console
+from argparse import Namespace
 
-from asyncexec.executor import Executor
-from asyncexec.explain import printable
+from asyncexec.cli.exits import Exit, harmless
+from asyncexec.cli.sources import find_sources, require_a_match
 
 _LEFT = {
     "running": "left prepared, since its writer has yet to decide",
@@ -11,10 +11,11 @@ _LEFT = {
 }
 
 
-async def run(executor: Executor, console: Console) -> int:
-    """The exit code: 1 if something is left that running it again will not settle."""
-    found = await executor.recover()
+async def run(arguments: Namespace) -> int:
+    """It fails if something is left that running it again will not settle."""
+    async with find_sources(arguments).connect(writable=True) as executor:
+        require_a_match(executor)
+        found = await executor.recover()
     lines = [f"{r.shard}: {r.transaction} {_LEFT.get(r.outcome, r.outcome)}" for r in found]
-    for line in lines or ["Nothing was left prepared."]:
-        console.print(printable(line), markup=False, highlight=False, soft_wrap=True)
-    return int(any(recovered.outcome == "unknown" for recovered in found))
+    print(*map(harmless, lines or ["Nothing was left prepared."]), sep="\n")
+    return Exit.FAILURE if any(r.outcome == "unknown" for r in found) else Exit.SUCCESS

@@ -63,17 +63,35 @@ def find_sources(arguments: Namespace, *, default_file: bool = True) -> Sources:
         read_with_file(sources.file, None, sources.options)  # [shards] may be misspelt
         raise UsageError(
             f"{path} names no shards" if path else "no shards are given",
-            hint="Give --shard [NAME=]DSN for each, or --schemas PATTERN with --dsn DSN. "
+            hint="Give --shard [NAME=]DSN for each, or --dsn DSN with --databases or --schemas. "
             f"With those, `asyncexec init` writes {DEFAULT_FILE}.",
         )
     return sources
 
 
+def require_a_match(executor: Executor) -> None:
+    """A search that finds nothing is most likely misspelt."""
+    shards = executor._shared.shards
+    if not shards.searches or executor.shards or shards.blind_searches:
+        return
+    searches = shards.options.discover
+    wanted = (
+        f"no {'schema' if search.for_schemas else 'database'} matches "
+        f"{' or '.join(search.patterns)} at {search.dsn.label}"
+        for search in searches
+    )
+    hint = None
+    if any("%" in pattern for search in searches for pattern in search.patterns):
+        hint = "A pattern has * and ?, as in a shell, and not the % of LIKE."
+    elif all(search.for_schemas for search in searches):
+        hint = "Schemas are looked for in the DSN's own database. For databases, give --databases."
+    raise UsageError("; ".join(wanted), hint=hint)
+
+
 def restrict(executor: Executor, only: Sequence[str]) -> Executor:
     """Each of `only` is a shard's name, or several with commas between them."""
+    require_a_match(executor)
     known, shards = dict.fromkeys(executor.shards), executor._shared.shards
-    if shards.searches and not (known or shards.blind_searches):
-        raise UsageError("no schema or database matches the patterns")
     names = [n.strip() for text in only for n in ([text] if text in known else text.split(","))]
     try:
         # While a search is failing, the query will tell whether a name exists.
@@ -169,5 +187,9 @@ def _pairs(flag: str, form: str, texts: Sequence[str]) -> dict[str, str]:
         if not (name and equals):
             hint = "A statement's file goes after --from-file." if text.endswith(".sql") else None
             raise UsageError(f"{flag} takes {form}", hint=hint)
+        if name in pairs and flag == "--file":
+            raise UsageError(
+                f'two files are named "{name}"', hint="A glob makes one table of both."
+            )
         pairs[name] = value
     return pairs

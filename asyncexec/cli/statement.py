@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from asyncexec.catalog.checks import is_storable
+from asyncexec.cli.arguments import STARTS_AS_A_DSN
 from asyncexec.cli.exits import UsageError
 from asyncexec.cli.threads import in_a_daemon_thread
+from asyncexec.errors import Error, UnsupportedError
 from asyncexec.executor import Executor
 from asyncexec.nodes import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.query import Query
 from asyncexec.queries import Queries
 from asyncexec.result import Stream
+from asyncexec.sql.outline import outline
+from asyncexec.transaction import Transaction
 from asyncexec.values.batch import Batch
 from asyncexec.values.printing.style import SETTINGS, Style
 
 _SHOW_STYLE = "SELECT " + ", ".join(f"pg_catalog.current_setting('{name}')" for name in SETTINGS)
+_INSTEAD = {
+    **dict.fromkeys(("SET", "RESET"), "Give a setting as --set NAME=VALUE."),
+    **dict.fromkeys(("SAVEPOINT", "RELEASE"), "There are no savepoints."),
+    **dict.fromkeys(
+        ("BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT"),
+        "`asyncexec shell --write` has transactions.",
+    ),
+    "COPY": "Save a query's rows with --output, or INSERT from a table given as --file NAME=PATH.",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,13 @@ class Statement:
     args: Sequence[object] = ()
     each: bool = False
     partial: bool = False
+
+    @property
+    def may_write(self) -> bool:
+        if not isinstance(self.sql, str):
+            return False
+        shapes = map(outline, outline(self.sql).statements)
+        return any(shape.may_write and shape.command != "EXPLAIN" for shape in shapes)
 
 
 async def read_statement(arguments: Namespace) -> Statement:
@@ -41,11 +61,34 @@ async def read_statement(arguments: Namespace) -> Statement:
         if path is None and sql is None and sys.stdin.isatty():
             raise UsageError("no SQL is given", hint="Give it as an argument, or --from-file PATH.")
         sql = await in_a_daemon_thread(read_sql, path or "-")
+    sql = sql.removeprefix("\ufeff")  # as from "$(cat query.sql)"
     if not sql.strip():
         raise UsageError("the SQL is empty")
-    if re.match(r"\s*([\w.-]+=)?(postgres[\w+]*://|host=)", sql):
+    require_text(sql)
+    if STARTS_AS_A_DSN.match(sql):
         raise UsageError("a DSN stands where the SQL should", hint="Put --shard before each DSN.")
+    if sql.lstrip().startswith("\\"):
+        raise UsageError("a backslash command is for `asyncexec shell`")
+    if len(statements := outline(sql).statements) > 1 and not arguments.each:
+        raise UnsupportedError(
+            f"there are {len(statements)} statements; run one at a time",
+            hint="`asyncexec shell < script.sql` runs a script.",
+        )
+    refuse_session_command(sql)
     return Statement(sql, arguments.param, arguments.each, arguments.partial)
+
+
+def require_text(sql: str) -> None:
+    """Python keeps the bytes that the locale cannot decode, and nothing can encode them."""
+    if not is_storable(sql):
+        raise UsageError(f"the SQL has a NUL, or bytes that are not {sys.getfilesystemencoding()}")
+
+
+def refuse_session_command(sql: str) -> None:
+    """The library would advise --write or --each, and neither helps."""
+    shape = outline(sql)
+    if shape.command in _INSTEAD and len(shape.statements) == 1:
+        raise UnsupportedError(f"{shape.command} cannot be run here", hint=_INSTEAD[shape.command])
 
 
 def _names_a_file(text: str) -> bool:
@@ -71,6 +114,7 @@ class Run:
         self.stream: Stream = executor.stream(
             statement.sql, *statement.args, partial=statement.partial
         )
+        self._may_write = statement.may_write
         self._running = executor._shared.queries
         self._insides = cast(Any, self.stream)
         self._insides._export = lambda batch: batch
@@ -86,16 +130,24 @@ class Run:
         )
 
     @property
-    def has_columns(self) -> bool:
-        """Of its own, apart from the `_shard` that running on each shard adds."""
-        return self.query is not None and len(self.query.columns or ()) > self._each
+    def has_written(self) -> bool:
+        """A write runs to its end as its stream is entered, and its rows then wait to be read."""
+        entered = self._insides._query is not None
+        return entered and self._may_write and (self._each or self._insides._call._wrote)
+
+    @property
+    def gives_rows(self) -> bool:
+        """A query does, even with no columns. A write needs one besides the `_shard` of --each."""
+        if self.query is None:
+            return False
+        return not self._may_write or len(self.query.columns or ()) > self._each
 
     @property
     def rowcount(self) -> int:
         """The rows returned; or for a write that returns no columns, the rows changed."""
         query = self.query
         assert query is not None
-        changed = None if self.has_columns else query.affected_rows
+        changed = None if self.gives_rows else query.affected_rows
         return query.stats.rows if changed is None else changed
 
     def companions(self) -> dict[str, int]:
@@ -118,6 +170,12 @@ class Run:
             yield batch
         if not any_rows and self.query is not None:
             yield Batch.nulls(self.query.columns or ())
+
+
+def left_prepared(transaction: Transaction) -> Mapping[str, Error]:
+    """The shards that were lost once its commit had been decided."""
+    commit = transaction._own_work._commit
+    return {} if commit is None else commit.unfinished
 
 
 class Styles:

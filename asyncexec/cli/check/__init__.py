@@ -10,7 +10,7 @@ from rich.text import Text
 from asyncexec.cli.check import drift, rows, servers
 from asyncexec.cli.check.findings import Section
 from asyncexec.cli.destination import Destination
-from asyncexec.cli.drawing import Heading, console_on, grid
+from asyncexec.cli.drawing import Grid, Heading, console_on
 from asyncexec.cli.exits import Exit, counted, harmless
 from asyncexec.cli.inspection import Inspector
 from asyncexec.cli.sources import find_sources
@@ -45,14 +45,18 @@ async def run(arguments: Namespace) -> int:
                 reach.problem(f"discovery failed: {error.message}")
             inspector = Inspector(executor)
             visits = await servers.visit_all(inspector, reach)
-            if console:
+            if console and visits:
                 _show_visits(console, visits)
-            add(reach, servers.compare(visits, inspector), servers.prepared_transactions(visits))
-            layouts, schemas = await drift.compare(inspector)
-            add(schemas)
-            if not arguments.quick:
-                add(await rows.compare_replicated(inspector, layouts))
-                add(await rows.find_misplaced(executor, inspector, layouts))
+            add(reach)
+            if inspector.shards:  # else each would be "ok", having looked at nothing
+                add(servers.compare(visits, inspector), servers.prepared_transactions(visits))
+                layouts, schemas = await drift.compare(inspector)
+                add(schemas)
+                if inspector.file_names:
+                    add(await drift.open_files(executor.only(*inspector.shards), inspector))
+                if not arguments.quick:
+                    add(await rows.compare_replicated(inspector, layouts))
+                    add(await rows.find_misplaced(executor, inspector, layouts))
         finally:
             await executor.close()
         problems = sum(f.is_problem for section in sections for f in section.findings)
@@ -81,7 +85,7 @@ def _show_visits(console: Console, visits: list[servers.Visit]) -> None:
         times = (f"{s * 1000:.1f} ms" for s in (visit.connect_seconds, visit.round_trip_seconds))
         return [names, visit.database, visit.settings["server_version"].split()[0], *times]
 
-    console.print(grid(_HEADINGS, list(map(cells, visits))), "")
+    console.print(Grid(_HEADINGS, list(map(cells, visits))), "")
 
 
 def _show_section(console: Console, section: Section) -> None:

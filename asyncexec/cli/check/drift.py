@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from asyncexec.cli.check.findings import Section, difference, names
+from asyncexec.cli.exits import counted
 from asyncexec.cli.inspection import Inspector, Layout, Part, as_in_sql, holders, table_names
-from asyncexec.errors import suggest
+from asyncexec.errors import Error, suggest
+from asyncexec.executor import Executor
 from asyncexec.sql.quote import identifier
 
 
@@ -36,6 +38,17 @@ async def compare(inspector: Inspector) -> tuple[dict[str, Layout], Section]:
                 section.note(f"{table} is only on {names(list(parts))}")
         _compare_parts(table, parts, section)
     return layouts, section
+
+
+async def open_files(executor: Executor, inspector: Inspector) -> Section:
+    """Planning finds a table's files and their columns."""
+    section = Section("Files", f"{counted(len(inspector.file_names), 'table')} found")
+    for name in inspector.file_names:
+        try:
+            await executor.plan(f"TABLE {identifier(name)}")
+        except Error as error:
+            section.problem(error.message)
+    return section
 
 
 def _compare_parts(

@@ -70,8 +70,12 @@ async def visit_all(inspector: Inspector, section: Section) -> list[Visit]:
             section.problem(f"{visit.title}: {error.message}")
         elif visit.in_recovery and not visit.is_replica:
             section.note(f"{visit.title} is a standby, so it takes no writes")
-    if not visits and not section.findings and not inspector.file_names:
-        section.problem("no schema or database matches the patterns")
+    if not visits and not section.findings:
+        section.problem(
+            "no schema or database matches the patterns"
+            if inspector.options.discover
+            else "there are no shards, and even a query of files needs one"
+        )
     alive = {name for visit in visits if visit.error is None for name in visit.shards}
     inspector.shards = {name: shard for name, shard in inspector.shards.items() if name in alive}
     return visits

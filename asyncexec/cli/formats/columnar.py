@@ -84,6 +84,8 @@ class ParquetWriter:
     def _start(self, schema: pa.Schema) -> None:
         import pyarrow.parquet as pq
 
+        if not schema.names:
+            raise DataError("the statement has no columns, and a Parquet file needs one")
         name, count = Counter(schema.names).most_common(1)[0]
         if count > 1:
             raise DataError(

@@ -37,6 +37,9 @@ class CsvWriter:
             self._header_due = False
             names = [Vector(TEXT, pa.array([name])) for name in batch.names]
             self.write(Batch.of(batch.names, names, 1), style)
+        if not batch.columns:
+            self._destination.write(b"\n" * batch.num_rows)
+            return
         columns = [self._texts(batch.vector(i), style) for i in range(len(batch.columns))]
         cells = [
             texts if column.type.kind in _NEVER_QUOTED else self._quoted(texts, len(columns) == 1)

@@ -1,9 +1,7 @@
 """Rows as a table for people to read."""
 
-from rich.cells import cell_len
-
 from asyncexec.cli.destination import Destination
-from asyncexec.cli.drawing import Cell, Heading, console_on, grid, records
+from asyncexec.cli.drawing import Cell, Grid, Heading, Records, console_on
 from asyncexec.cli.exits import counted
 from asyncexec.values.batch import Batch
 from asyncexec.values.printing import Style, printed
@@ -13,9 +11,6 @@ _PAGE_ROWS = 1000
 _PAGE_CHARS = 4 << 20
 _MAX_CELL_CHARS = 2000  # when rows are limited too
 _NUMBERS = frozenset({*INTEGERS, *FLOATS, *NUMERICS})
-# A column of text is folded down to this width, before each cell gets a line of its own.
-_NARROWEST_TEXT = 16
-_GAP = 3
 
 
 class TableWriter:
@@ -42,27 +37,18 @@ class TableWriter:
                 self._draw_page()
 
     def finish(self) -> None:
-        if self._page or not (self._drawn or self._expanded):
+        if self._headings and (self._page or not (self._drawn or self._expanded)):
             self._draw_page()
         footer = counted(self._count, "row")
-        if self._drawn < self._count:
+        if self._headings and self._drawn < self._count:
             footer += f", of which {self._drawn:,} are shown; --max-rows 0 shows all"
         self._console.print(f"({footer})", style="dim")
 
     def _draw_page(self) -> None:
-        if self._expanded or (self._page and self._least_width() > self._console.width):
-            self._console.print(records(self._headings, self._page, self._drawn + 1))
-        else:
-            self._console.print(grid(self._headings, self._page))
+        draw = Records if self._expanded else Grid
+        self._console.print(draw(self._headings, self._page, self._drawn + 1))
         self._drawn += len(self._page)
         self._page, self._page_chars = [], 0
-
-    def _least_width(self) -> int:
-        width = 0
-        for heading, cells in zip(self._headings, zip(*self._page, strict=True), strict=True):
-            widest = max(cell_len((cell or "NULL")[:100]) for cell in (heading.name, *cells))
-            width += _GAP + (widest if heading.is_number else min(widest, _NARROWEST_TEXT))
-        return width if len(self._headings) > 1 else 0
 
 
 def _shortened(cell: Cell) -> Cell:

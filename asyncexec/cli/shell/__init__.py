@@ -15,7 +15,7 @@ from asyncexec.cli.shell.prompt import new_prompt
 from asyncexec.cli.shell.session import Session
 from asyncexec.cli.shell.splitting import split
 from asyncexec.cli.sources import find_sources
-from asyncexec.cli.statement import read_sql
+from asyncexec.cli.statement import read_sql, require_text
 from asyncexec.cli.threads import in_a_daemon_thread
 from asyncexec.errors import Error, listed
 
@@ -48,21 +48,24 @@ async def _converse(session: Session) -> int:
     )
     prompt, interruptible = new_prompt(session.names), _Interruptible()
     session.names.load(session.executor)
+    rest = ""
     while not session.ended:
         try:
-            text = await prompt.prompt_async(session.prompt, handle_sigint=False)
+            text = await prompt.prompt_async(session.prompt, default=rest, handle_sigint=False)
         except KeyboardInterrupt:
+            rest = ""
             continue
         except EOFError:
             break
         entries, rest = split(text)
-        for entry in filter(None, [*entries, rest]):
+        for entry in entries:
             if session.ended or not await interruptible.run(_obey(session, entry)):
                 break
     return Exit.SUCCESS
 
 
 async def _obey(session: Session, entry: str) -> None:
+    require_text(entry)
     await (commands.obey(session, entry) if entry.startswith("\\") else session.run(entry))
 
 

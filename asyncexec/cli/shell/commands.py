@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 
 from asyncexec.catalog.shards import Shard
-from asyncexec.cli.drawing import Heading, grid
+from asyncexec.cli.drawing import Grid, Heading
 from asyncexec.cli.exits import UsageError, report_left_out
 from asyncexec.cli.inspection import (
     Inspector,
@@ -50,10 +50,18 @@ async def _list_tables(session: Session, pattern: str) -> None:
         shards = _where([shard for shard, layout in layouts.items() if name in layout], layouts)
         rows.append([name, kind, shards, f"{sum(counts):,}" if counts else ""])
     rows += ([identifier(name), "file", "", ""] for name in inspector.file_names)
-    wanted = [row for row in rows if fnmatchcase(row[0].strip('"').lower(), pattern.lower() or "*")]
+    pattern = pattern.lower().replace('"', "") or "*"
+    wanted = [row for row in rows if _is_listed(row[0].replace('"', "").lower(), pattern)]
     headings = [*map(Heading, ("name", "kind", "shards")), Heading("rows (estimate)", True)]
-    session.console.print(grid(headings, wanted))
+    session.console.print(Grid(headings, wanted))
     report_left_out(inspector.failures)
+
+
+def _is_listed(name: str, pattern: str) -> bool:
+    """A name has its schema only where the search path would not find it."""
+    return fnmatchcase(name, pattern) or (
+        "." not in name and fnmatchcase(name, pattern.removeprefix("public."))
+    )
 
 
 async def _describe(session: Session, name: str) -> None:
@@ -69,6 +77,7 @@ async def _describe(session: Session, name: str) -> None:
     tables = {shard: table for shard, layout in layouts.items() for table in layout.values()}
     if not tables:
         for error in inspector.failures.values():
+            error.sql = None  # which is ours, and would only puzzle
             raise error
         known = table_names(await inspector.layouts(parts=False))
         raise UsageError(f'no shard has the table "{name}"{suggest(name, known)}')
@@ -85,9 +94,9 @@ async def _describe(session: Session, name: str) -> None:
                 columns.append([part.name, *definition, _where(shards, layouts)])
             elif part.kind != "default":
                 others.append([part.kind, part.name, _where(shards, layouts)])
-    session.console.print(grid([*map(Heading, ("column", "type", "default", "shards"))], columns))
+    session.console.print(Grid([*map(Heading, ("column", "type", "default", "shards"))], columns))
     if others:
-        session.console.print("", grid([*map(Heading, ("kind", "definition", "shards"))], others))
+        session.console.print("", Grid([*map(Heading, ("kind", "definition", "shards"))], others))
     report_left_out(inspector.failures)
     return None
 
@@ -96,7 +105,7 @@ async def _describe_file(session: Session, name: str) -> None:
     running = Run(session.executor, Statement(f"SELECT * FROM {identifier(name)} LIMIT 0"))
     async with running.stream:
         rows = [[c.name, str(c.type)] async for batch in running.batches() for c in batch.columns]
-    session.console.print(grid([Heading("column"), Heading("type")], rows))
+    session.console.print(Grid([Heading("column"), Heading("type")], rows))
 
 
 def _where(shards: list[str], layouts: Mapping[str, Layout]) -> str:
@@ -119,7 +128,7 @@ async def _list_shards(session: Session, _: str) -> None:
         [name, shard.pool.dsn.label, shard.schema or "", states[askers[shard.pool].name]]
         for name, shard in inspector.shards.items()
     ]
-    session.console.print(grid([*map(Heading, ("shard", "database", "schema", "state"))], rows))
+    session.console.print(Grid([*map(Heading, ("shard", "database", "schema", "state"))], rows))
 
 
 async def _switch(name: str, session: Session, value: str) -> None:
@@ -142,7 +151,7 @@ async def _refresh(session: Session, _: str) -> None:
 async def _help(session: Session, _: str) -> None:
     rows = [[f"{name} {takes}", purpose] for name, (takes, purpose, _) in _COMMANDS.items()]
     rows += (["Tab", "complete a name"], ["Ctrl-C", "cancel the statement, on the servers too"])
-    session.console.print(grid([Heading("command"), Heading("what it does")], rows))
+    session.console.print(Grid([Heading("command"), Heading("what it does")], rows))
 
 
 async def _quit(session: Session, _: str) -> None:

@@ -23,7 +23,8 @@ def new_prompt(names: Names) -> PromptSession[str]:
     @keys.add("enter")
     def run_or_continue(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if split(buffer.text)[1]:
+        entries, rest = split(buffer.text)
+        if rest and not (entries and entries[-1].startswith("\\")):
             buffer.newline(copy_margin=False)
         else:
             buffer.validate_and_handle()
@@ -44,7 +45,7 @@ class _DiscreetHistory(FileHistory):
 
     def store_string(self, string: str) -> None:
         if not _SECRET.search(string):
-            with suppress(OSError):
+            with suppress(OSError, UnicodeError):
                 super().store_string(string)
 
 

@@ -13,8 +13,8 @@ from asyncexec.cli.query import deliver, row_count, table_writer
 from asyncexec.cli.shell import transactions
 from asyncexec.cli.shell.completion import Names
 from asyncexec.cli.sources import restrict
-from asyncexec.cli.statement import Run, Statement, Styles
-from asyncexec.errors import listed
+from asyncexec.cli.statement import Run, Statement, Styles, refuse_session_command
+from asyncexec.errors import Error, listed
 from asyncexec.executor import Executor
 from asyncexec.sql.outline import outline
 
@@ -56,8 +56,15 @@ class Session:
         if command in transactions.COMMANDS:
             if not self._transactions.is_open:  # later, it may hold every connection
                 await self._styles.prepare(replace(statement, each=True))
-            self.console.print(await self._transactions.obey(sql))
+            word, failures = await self._transactions.obey(sql)
+            self.console.print(word)
+            self.any_partial |= bool(report_left_out(failures))
         else:
+            try:
+                refuse_session_command(sql)
+            except Error as error:
+                self._transactions.fail(error)
+                raise
             await self.show(statement)
         if self.switches["timing"]:
             self.console.print(f"Time: {(perf_counter() - started) * 1000:,.1f} ms")
@@ -78,7 +85,7 @@ class Session:
             writer = table_writer(destination, arguments.max_rows, expanded=self.switches["x"])
             await self._styles.prepare(statement)
             await deliver(running, writer, self._styles)
-        if not running.has_columns:
+        if not running.gives_rows:
             self.console.print(row_count(running))
         self.any_partial |= bool(report_left_out(running.stream.failures))
 

@@ -23,7 +23,11 @@ _BARE_COMMANDS = {"quit": "\\q", "exit": "\\q", "help": "\\?"}
 
 
 def split(text: str) -> tuple[list[str], str]:
-    """The complete entries, and a statement that is still open. A command ends any before it."""
+    """The complete entries, and a statement that is still open.
+
+    As in psql, a command is lifted out of an open statement, which it must never run: that may be
+    a DELETE whose WHERE is yet to come.
+    """
     if command := _BARE_COMMANDS.get(text.strip().rstrip(";").lower()):
         return [command], ""
     entries: list[str] = []
@@ -35,11 +39,12 @@ def split(text: str) -> tuple[list[str], str]:
             position = _end_of_comment(text, lexeme.start())
         if lexeme["unclosed"] or position < 0:
             return entries, text[lexeme.start() if start is None else start :]
-        if lexeme["command"] or (lexeme[0] == ";" and depth <= 0):
+        if lexeme["command"]:
+            entries.append(lexeme[0].strip().rstrip(";"))
+            text, position = text[: lexeme.start()] + text[position:], lexeme.start()
+        elif lexeme[0] == ";" and depth <= 0:
             if start is not None:
                 entries.append(text[start : lexeme.start()])
-            if lexeme["command"]:
-                entries.append(lexeme[0].strip().rstrip(";"))
             start, depth = None, 0
         elif not (lexeme["blank"] or lexeme["comment"]):
             start = lexeme.start() if start is None else start

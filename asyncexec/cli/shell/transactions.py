@@ -1,9 +1,12 @@
 """BEGIN, COMMIT and ROLLBACK, as one transaction over all the shards."""
 
 import re
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 
 from asyncexec.cli.exits import UsageError, say
+from asyncexec.cli.statement import left_prepared
+from asyncexec.errors import Error
 from asyncexec.executor import Executor
 from asyncexec.queries import Queries
 from asyncexec.sql.parse import tokens
@@ -45,8 +48,8 @@ class Transactions:
             return executor
         return self._open if executor is self._executor else self._open.only(*executor.shards)
 
-    async def obey(self, sql: str) -> str:
-        """Gives what was done, in a word."""
+    async def obey(self, sql: str) -> tuple[str, Mapping[str, Error]]:
+        """Gives what was done, in a word, and the shards where a commit has yet to be finished."""
         words = " ".join(token.text.decode().lower() for token in tokens(sql))
         if beginning := _BEGIN.fullmatch(words):
             if self._open is not None:
@@ -54,16 +57,21 @@ class Transactions:
             isolation = beginning[1] and beginning[1].replace(" ", "_")
             transaction = self._executor.transaction(isolation=isolation)
             self._open = await self._stack.enter_async_context(transaction)
-            return "BEGIN"
+            return "BEGIN", {}
         if not (ending := _END.fullmatch(words)):
             raise UsageError(
                 "the shell takes only BEGIN [ISOLATION LEVEL ...], COMMIT and ROLLBACK"
             )
         if self._open is None:
             raise UsageError("no transaction is open")
-        commits = ending[1] in ("commit", "end")
+        transaction, commits = self._open, ending[1] in ("commit", "end")
         await self._end(commit=commits)
-        return "COMMIT" if commits else "ROLLBACK"
+        return "COMMIT" if commits else "ROLLBACK", left_prepared(transaction)
+
+    def fail(self, error: Error) -> None:
+        """So that a COMMIT cannot keep what a refused SAVEPOINT was meant to undo."""
+        if self._open is not None:
+            self._open._own_work.abort(error)
 
     async def close(self) -> None:
         if self._open is not None:
