@@ -174,7 +174,7 @@ def _to_pandas(table: pa.Table) -> pandas.DataFrame:
 def _read_statement(statement: Sql, args: Sequence[object]) -> tuple[str, tuple[object, ...]]:
     sql, args = as_text(statement, args)
     if outline(sql).command in _NOT_QUERIES:
-        raise PlanError("read_sql takes a read-only query; use the executor to explain or to write")
+        raise PlanError("read_sql takes a query, and is read-only; use the executor for the rest")
     return sql, tuple(args)
 
 

@@ -20,7 +20,8 @@ _ADVICE = {
     "each() runs any statement on every shard, and a ForeignScan runs it on one": (
         "--each, or \\each in the shell, runs any statement on every shard"
     ),
-    "a ForeignScan cannot": "--each cannot",
+    "each cannot run": "--each cannot run",
+    "use copy()": "INSERT from a table given as --file NAME=PATH",
     "ForeignScan's SQL is": "the SQL is",
     "Connect with writable=True": "Give --write",
     "connect with writable=True": "give --write",
