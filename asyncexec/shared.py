@@ -11,6 +11,7 @@ from asyncexec.catalog.inquiries import Contacts
 from asyncexec.catalog.shards import Shard, Shards, find_shard
 from asyncexec.errors import ClosedError, Error
 from asyncexec.planner.planner import Planner
+from asyncexec.postgres.gate import Gate
 from asyncexec.recovery import NO_SUCH_DATABASE
 from asyncexec.runtime.turnstile import Turnstile
 
@@ -31,8 +32,7 @@ class Shared:
         # All that closing has to stop.
         self.queries: WeakSet[Stoppable] = WeakSet([shards.inquiries])
         self.entrance = Turnstile()
-        # For those that may use several databases; `postgres.session` says why.
-        self.transactions = asyncio.Semaphore(shards.options.pool_size)
+        self.transactions = Gate(shards.options.pool_size)
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closing: asyncio.Task[None] | None = None
         self.undiscovered = bool(shards.options.discover)

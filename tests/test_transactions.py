@@ -8,7 +8,7 @@ import pytest
 
 import asyncexec
 import asyncexec.sync
-from asyncexec.postgres import settings
+from asyncexec.postgres import deadlocks, settings
 from tests.random_writes import random_write
 from tests.shop import ACCOUNTS, OPTIONS
 
@@ -225,3 +225,22 @@ async def test_a_stream_may_be_left_early_but_not_fail(bank, shop, connect):
                     async for _ in batches:
                         pass
     await shop.assert_same_tables()
+
+
+@pytest.mark.parametrize("shards", [("s0",), ("s0", "s1", "s2")])
+async def test_nesting_past_pool_size_takes_a_spare_and_then_fails(
+    shop, connect, monkeypatch, shards
+):
+    for name, seconds in {"CHECK": 0.01, "SUSPECT": 0.05, "SURE": 0.4}.items():
+        monkeypatch.setattr(deadlocks, f"{name}_SECONDS", seconds)
+    executor = (await connect(shop.dsns, pool_size=1, **OPTIONS)).only(*shards)
+    insert = "INSERT INTO accounts (id) VALUES ($1)"
+    async with executor.transaction() as outer, executor.transaction() as inner:
+        await outer.run(insert, 3)
+        await inner.run(insert, 6)
+        with pytest.raises(asyncexec.ResourceError, match="pool_size") as raised:
+            async with executor.transaction() as innermost:
+                await innermost.run(insert, 9)
+        assert raised.value.sqlstate == "40P01"
+    async with executor.transaction() as tx:
+        assert await tx.fetch("SELECT id FROM accounts ORDER BY 1") == [(3,), (6,)]

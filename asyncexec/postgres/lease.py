@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 from typing import Protocol
 
@@ -31,9 +31,12 @@ class Owner(Protocol):
     writable: bool
     writes: bool
     aided: bool
+    holds: bool
     begin: bytes | None
 
     def on_contention(self) -> None: ...
+
+    def waits(self) -> Iterator[Lease]: ...
 
     async def take_slots(self, server: Server, leases: Sequence[Lease]) -> None: ...
 

@@ -19,7 +19,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from asyncexec.errors import ResourceError, UnknownOutcome
-from asyncexec.postgres import messages
+from asyncexec.postgres import deadlocks, messages
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.server import Server
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
     from asyncexec.postgres.session import Session
 
 _BEGIN_AS_THE_SERVER_DOES = messages.command("BEGIN")
-_DEADLOCK_CHECK_SECONDS = 0.2
-# A plan that waits this long for the application may be waiting for the very query that it blocks.
-_SUSPECT_SECONDS = 2.0
-_SURER_FOR_A_HOST = 15  # times longer, since it has no spare connection and the query must fail
 
 # The query whose plan is running this code: a user's node may run a query of its own.
 _enclosing: ContextVar[Leases | None] = ContextVar("asyncexec enclosing query", default=None)
@@ -244,19 +240,15 @@ class Leases:
         ticket, since = server.request(self, leases, first=not in_order), perf_counter()
         if ticket.granted.done():
             return
-        patience = _SUSPECT_SECONDS * (_SURER_FOR_A_HOST if in_order else 1)
+        patience = deadlocks.SURE_SECONDS if in_order else deadlocks.SUSPECT_SECONDS
         try:
             for lease in leases:
                 lease.awaits_slot = True
-            while not (await asyncio.wait([ticket.granted], timeout=_DEADLOCK_CHECK_SECONDS))[0]:
+            while not (await asyncio.wait([ticket.granted], timeout=deadlocks.CHECK_SECONDS))[0]:
                 holders = [holder for holder in server.holders if isinstance(holder, Lease)]
                 suspect = not in_order or any(holder.owner.aided for holder in holders)
                 if suspect and all(holder.idle_seconds > patience for holder in holders):
-                    raise ResourceError(
-                        f"every connection to {server.name} is held by a query that is waiting",
-                        sqlstate="40P01",
-                        hint="Raise host_connections.",
-                    )
+                    raise deadlocks.all_are_waiting(server.name, "Raise host_connections.")
         finally:
             server.withdraw(ticket)
             for lease in leases:
@@ -340,16 +332,15 @@ class Leases:
         lease.request()
         while not lease.granted:
             try:
-                async with asyncio.timeout(_DEADLOCK_CHECK_SECONDS):
+                async with asyncio.timeout(deadlocks.CHECK_SECONDS):
                     await lease.take_place()
             except TimeoutError:
                 if not lease.granted:
                     self._break_any_deadlock(lease, in_order and self._parent is None)
 
     def _break_any_deadlock(self, lease: Lease, in_order: bool) -> None:
-        pool = lease.pool
-        if not in_order and self._deadlocked(lease):
-            if not pool.overdraw(lease):
+        if not in_order and deadlocks.is_in_a_cycle(lease):
+            if not lease.pool.overdraw(lease):
                 self._gave_way = True  # so that the others in the cycle need not
                 raise ResourceError(
                     "every connection to a database is held by a query that waits for this one",
@@ -357,34 +348,12 @@ class Leases:
                     hint="Raise pool_size, or keep a node's scans in its fields, "
                     "where the executor can see them before it starts.",
                 )
-        elif next(iter(pool.waiters)) is lease:
-            holders = [holder for holder in pool.holders if isinstance(holder, Lease)]
-            if any(holder.owner.aided for holder in holders) and all(
-                holder.idle_seconds > _SUSPECT_SECONDS for holder in holders
-            ):
-                pool.overdraw(lease)
+        else:
+            deadlocks.relieve_if_all_idle(lease)
 
-    def _waits(self) -> Iterator[Lease]:
+    def waits(self) -> Iterator[Lease]:
         if self._gave_way:
             return
         yield from (one for one in self._all() if one.requested and not one.granted)
         for nested in self._nested:
-            yield from nested._waits()
-
-    def _deadlocked(self, awaited: Lease) -> bool:
-        """Only waits outside the fixed order, which users' nodes can cause, close a cycle."""
-
-        def blockers(lease: Lease) -> set[Leases | None]:
-            owners = (h.owner for h in lease.pool.holders if isinstance(h, Lease))
-            return {o if isinstance(o, Leases) and o.holds else None for o in owners}
-
-        stuck: set[Leases] = set()
-        frontier = [awaited]
-        while frontier:
-            for query in blockers(frontier.pop()) - stuck:
-                if query is not None:
-                    stuck.add(query)
-                    frontier.extend(query._waits())
-        while free := {q for q in stuck if not any(blockers(w) <= stuck for w in q._waits())}:
-            stuck -= free
-        return not awaited.granted and blockers(awaited) <= stuck
+            yield from nested.waits()

@@ -1,13 +1,7 @@
-"""The leases of a user's transaction, which its statements borrow.
-
-It takes a database's place only when a statement needs it, and so in no fixed order. To keep that
-from deadlocking, no more transactions that may use several databases run at once than a pool has
-places.
-"""
+"""The leases of a user's transaction, which its statements borrow."""
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -15,6 +9,7 @@ from datetime import UTC, datetime
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.postgres import messages
 from asyncexec.postgres.commit import Commit
+from asyncexec.postgres.gate import Gate
 from asyncexec.postgres.lease import Lease
 from asyncexec.postgres.leases import LENDER, Leases, Need, crowded_server, too_crowded
 from asyncexec.postgres.pool import Pool
@@ -24,7 +19,7 @@ ISOLATION_LEVELS = ("read_committed", "repeatable_read", "serializable")
 
 
 class Session(Leases):
-    def __init__(self, isolation: str | None, gate: asyncio.Semaphore | None, tasks: Tasks) -> None:
+    def __init__(self, isolation: str | None, gate: Gate | None, tasks: Tasks) -> None:
         super().__init__(
             {},
             open_ended=False,
@@ -43,8 +38,6 @@ class Session(Leases):
         self.failure: BaseException | None = None
         self.ended = False
         self._gate = gate
-        self._entering = asyncio.Lock()
-        self._admitted = False
 
     @contextmanager
     def lending(self) -> Iterator[None]:
@@ -69,6 +62,10 @@ class Session(Leases):
     def spans_databases(self) -> bool:
         return len(self._leases) > 1
 
+    @property
+    def idle_seconds(self) -> float:
+        return min((lease.idle_seconds for lease in self._leases.values()), default=0)
+
     def lend(self, pool: Pool, shard: str) -> Lease:
         self.check_open()
         if pool not in self._leases:
@@ -83,11 +80,8 @@ class Session(Leases):
         return lease if lease is not None and lease.granted else None
 
     async def wait_for_place(self, lease: Lease) -> None:
-        if self._gate is not None and not self._admitted:
-            async with self._entering:
-                if not self._admitted:
-                    await self._gate.acquire()
-                    self._admitted = True
+        if self._gate is not None:
+            await self._gate.enter(self)
         await self._take_place(lease, in_order=not self.spans_databases)
 
     async def ready_to_commit(self, *, atomic: bool) -> Commit:
@@ -102,9 +96,8 @@ class Session(Leases):
         try:
             await super().close()
         finally:
-            if self._gate is not None and self._admitted:
-                self._admitted = False
-                self._gate.release()
+            if self._gate is not None:
+                self._gate.leave(self)
 
     def _borrow(self, pool: Pool) -> Lease | None:
         return None
