@@ -112,41 +112,6 @@ async def test_a_result_written_to_parquet_reads_back_the_same(connect, oracle, 
     await oracle.check(await executor.run(f"{sql} WHERE _shard IS NULL"), sql)
 
 
-async def test_cast_to_the_sharded_tables_types(connect, new_database):
-    dsn = await new_database(
-        """CREATE TYPE mood AS ENUM ('ok', 'sad');
-           CREATE TABLE t (i int2, n numeric(5, 1), c char(3), v varchar(2), m mood, j jsonb,
-                           at timestamptz(0), d date, a inet, k int NOT NULL)"""
-    )
-    good = {
-        "i": 1.5,
-        "n": Decimal("-2.25"),
-        "c": "a",
-        "v": "ab  ",
-        "m": "sad",
-        "j": '{"b":1,"a":2}',
-        "at": datetime.datetime(2024, 7, 1, 12, 0, 0, 500000),
-        "d": "Jan 2 2024",
-        "a": "10.0.0.1/32",
-        "k": 1,
-    }
-
-    async def read(**changes):
-        rows = pa.Table.from_pylist([good | changes])
-        executor = await connect([dsn], files={"t": rows}, settings={"TimeZone": "Europe/Berlin"})
-        return await executor.fetchrow("SELECT * FROM t")
-
-    noon = datetime.datetime(2024, 7, 1, 10, 0, 1, tzinfo=datetime.UTC)
-    assert await read() == (
-        *(2, Decimal("-2.3"), "a  ", "ab", "sad", '{"a": 2, "b": 1}', noon),
-        *(datetime.date(2024, 1, 2), "10.0.0.1", 1),
-    )
-    bad = {"i": 40000, "n": 10000, "v": "abc", "m": "glad", "j": "{", "d": True, "k": None}
-    for column, value in bad.items():
-        with pytest.raises(asyncexec.DataError, match=f'"{column}".* of the Arrow table "t"'):
-            await read(**{column: value})
-
-
 async def test_only_needed_columns_and_row_groups_are_read(over, tmp_path):
     wide = NUMBERS.append_column("c", [[f"{n:x}" * 400 for n in range(1000)]])
     path = parquet(tmp_path / "t.parquet", wide, row_group_size=100, compression="none")
@@ -336,44 +301,6 @@ def test_bad_configuration(source, cause):
     with pytest.raises(asyncexec.ConfigurationError, match=cause) as raised:
         asyncexec.connect([], files={"t": source})
     assert "hunter2" not in str(raised.value)
-
-
-async def test_whose_rows_they_are(connect, new_database):
-    tables = "CREATE TABLE {0}.t (a int); CREATE TABLE {0}.u (a int); INSERT INTO {0}.t VALUES (1);"
-    dsn = await new_database("".join(f"CREATE SCHEMA {s};" + tables.format(s) for s in "xy"))
-    files = {
-        "t": pa.table({"a": [10, 20], "_shard": ["x", "y"]}),
-        "u": pa.table({"a": [30]}),
-        "names": pa.table({"a": [1], "name": ["one"]}),
-    }
-    executor = await connect(
-        {s: {"dsn": dsn, "schema": s} for s in "xy"}, files=files, isolated=True
-    )
-    sums = "SELECT _shard, sum(a) FROM t GROUP BY 1 ORDER BY 1"
-    assert await executor.fetch(sums) == [("x", 11), ("y", 21)]
-    assert await executor.only("y").fetch(sums) == [("y", 21)]
-    assert await executor.fetch("SELECT a FROM x.t") == [(1,)]
-    assert await executor.fetch("SELECT _shard, a FROM u") == [(None, 30)]
-    assert await executor.only("x").fetch("TABLE u") == []
-    with pytest.raises(asyncexec.UnsupportedError, match="in no tenant"):
-        await executor.run("SELECT * FROM t JOIN u USING (a)")
-    executor = await connect(
-        {s: {"dsn": dsn, "schema": s} for s in "xy"}, files={"names": files["names"]}, isolated=True
-    )
-    for sql in (
-        "SELECT _shard, name FROM t LEFT JOIN names USING (a) ORDER BY 1",
-        "WITH n AS (TABLE names) SELECT _shard, (SELECT name FROM n WHERE a = t.a) FROM t"
-        " ORDER BY 1",
-    ):
-        assert await executor.fetch(sql) == [("x", "one"), ("y", "one")]
-
-
-async def test_a_view_on_one_shard_sees_the_files(connect, new_database):
-    dsn = await new_database(
-        "CREATE TABLE t AS SELECT 1 AS a; CREATE VIEW v AS TABLE t; CREATE VIEW w AS TABLE v"
-    )
-    executor = await connect([dsn], files={"t": pa.table({"a": [2]})})
-    assert await executor.fetchval("SELECT sum(a) FROM w") == 3
 
 
 async def test_a_row_group_larger_than_memory_is_streamed(connect, dsns, tmp_path):

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from asyncexec.errors import DataError, StaleCatalog
 from asyncexec.postgres import oids
-from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder import new_decoder
 from asyncexec.postgres.decoder.contract import CorruptData, ValueOutOfRange
 from asyncexec.postgres.messages import Field
+from asyncexec.postgres.statement import Statement
 from asyncexec.values.batch import Batch
 from asyncexec.values.types import Columns
 

@@ -2,35 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 from asyncexec.postgres import messages
 from asyncexec.postgres.driver import Backend
 from asyncexec.postgres.flight import Flight, Step
-from asyncexec.values.types import Columns, PgType
+from asyncexec.postgres.statement import Statement
 
 MAX_KEPT_STATEMENTS = 256
 MAX_KEPT_SQL_CHARS = 4 << 20
 _LARGEST_PID = 1 << 22  # on Linux, and more than on other systems
 _ASK_PID = messages.command("SELECT pg_catalog.pg_backend_pid()")
-
-
-@dataclass
-class Statement:
-    """A prepared statement. The server refuses to run it once its columns would differ."""
-
-    name: bytes  # empty if the server does not keep it
-    sql: str
-    parameter_oids: tuple[int, ...]
-    parameter_types: tuple[PgType, ...]
-    fields: tuple[messages.Field, ...] | None  # None until the server has seen it
-    columns: Columns
-    returns_rows: bool
-    result_formats: bytes
-    enum_oids: dict[int, int]  # by column position
-    collations_known: bool
 
 
 class Facts(NamedTuple):

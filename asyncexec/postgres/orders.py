@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from asyncexec.postgres import messages
-from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.flight import Step
 from asyncexec.postgres.oids import oid_array
+from asyncexec.postgres.statement import Statement
 from asyncexec.values.types import Collation, Column, Columns, array_of
 
 # The statement is planned but, joined on false, never run. The catalogs are read as JSON because

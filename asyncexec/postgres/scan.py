@@ -9,7 +9,6 @@ from time import perf_counter
 from asyncexec.errors import Error, ShardError, ShardUnavailable
 from asyncexec.postgres import messages, oids, orders, parameters
 from asyncexec.postgres.batcher import Batcher, Destination
-from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.decoder.contract import CorruptData
 from asyncexec.postgres.errand import Description
 from asyncexec.postgres.failures import flight_failure
@@ -19,12 +18,13 @@ from asyncexec.postgres.leases import Leases
 from asyncexec.postgres.pooler.reparse import Reparse
 from asyncexec.postgres.retries import Retries, may_pass
 from asyncexec.postgres.settings import Settings, limit_lock_waits, set_locally
+from asyncexec.postgres.statement import Statement
 from asyncexec.postgres.transaction import Transaction
 from asyncexec.runtime import timeline
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.runtime.telemetry import Span
 from asyncexec.sql.outline import outline
-from asyncexec.values.types import STRINGS, Column, Columns, Kind
+from asyncexec.values.types import STRINGS, Columns
 
 # What binding a prepared statement can raise after a table under it has changed.
 _STALE_ERROR_CLASSES = ("0A", "22", "26", "42", "XX")
@@ -180,20 +180,7 @@ class Scan:
         if kept is not None and (kept.parameter_types, kept.columns) == known:
             return kept
         self._preparations += 1
-        # An enum's text is its binary form too, and is all that a fused statement can give.
-        binary = [column.type.kind not in (Kind.OTHER, Kind.ENUM) for column in known.columns]
-        return Statement(
-            name=self._name(),
-            sql=self._request.sql,
-            parameter_oids=(),
-            parameter_types=known.parameters,
-            fields=None,
-            columns=known.columns,
-            returns_rows=True,
-            result_formats=messages.result_formats(binary),
-            enum_oids={},
-            collations_known=True,
-        )
+        return Statement.assumed(self._name(), self._request.sql, *known)
 
     async def _prepare(self) -> Statement:
         sql, types, name = self._request.sql, self._lease.pool.types, self._name()
@@ -203,19 +190,7 @@ class Scan:
         if look_up := types.look_up([*described.parameter_oids, *(f.type_oid for f in fields)]):
             await self._fly([look_up])
             types.learn(look_up.rows)
-        columns = tuple(Column(f.name, types.resolve(f.type_oid, f.typmod)) for f in fields)
-        statement = Statement(
-            name=name,
-            sql=sql,
-            parameter_oids=described.parameter_oids,
-            parameter_types=tuple(map(types.resolve, described.parameter_oids)),
-            fields=fields,
-            columns=columns,
-            returns_rows=described.fields is not None,
-            result_formats=messages.result_formats([c.type.kind != Kind.OTHER for c in columns]),
-            enum_oids={i: oid for i, f in enumerate(fields) if (oid := types.enum_oid(f.type_oid))},
-            collations_known=not any(column.type.kind in STRINGS for column in columns),
-        )
+        statement = Statement.described(name, sql, described, types)
         self._transaction.connection.keep(self._key, statement)
         self._preparations += 1
         return statement
@@ -266,9 +241,7 @@ class Scan:
         questions: list[Step],
     ) -> None:
         self._spool.on_change = self._transaction.connection.wire.throttle
-        payload = _open_portal(b"", statement, values) + messages.execute(
-            b"", self._request.max_rows
-        )
+        payload = statement.open_portal(b"", values) + messages.execute(b"", self._request.max_rows)
         data = self._request.data
         step = Step(payload + messages.copy_data(data) if data else payload, batcher)
         await self._fly([*questions, step], last=not self._leases.commits_later)
@@ -302,7 +275,7 @@ class Scan:
         spool.on_change = on_change
         try:
             # The first rows are flushed by themselves, since they may be all that is wanted.
-            first = _open_portal(portal, statement, values) + request + messages.FLUSH
+            first = statement.open_portal(portal, values) + request + messages.FLUSH
             turn = [Step(first, batcher), *(Step(request, batcher) for _ in range(prefetch))]
             await self._fly([*questions, *turn], opens_portal=True)
             while turn[-1].tag is None:
@@ -401,11 +374,3 @@ def _declared_oid(arg: object) -> int:
     if isinstance(arg, parameters.Typed) and arg.type.kind not in STRINGS:
         return oids.built_in_oid(arg.type)
     return 0
-
-
-def _open_portal(portal: bytes, statement: Statement, values: list[messages.Parameter]) -> bytes:
-    bind = messages.bind(portal, statement.name, values, statement.result_formats)
-    if statement.fields is None:
-        name = statement.name
-        bind = messages.close_statement(name) + messages.parse(name, statement.sql) + bind
-    return bind + messages.describe_portal(portal)

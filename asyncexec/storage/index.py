@@ -65,7 +65,7 @@ class Header(NamedTuple):
         key_type = (
             PgType(Kind(kind), kind) if precision is None else types.numeric(precision, scale)
         )
-        files = [IndexedFile(*map(file.get, IndexedFile._fields)) for file in fields["files"]]
+        files = [IndexedFile(**file) for file in fields["files"]]
         return cls(fields["column"], key_type, fields["cast"], fields["largest_group_rows"], files)
 
 

@@ -1,8 +1,8 @@
 """Runs a statement that we have described before, but that the server has not kept."""
 
 from asyncexec.errors import StaleCatalog
-from asyncexec.postgres.connection import Statement
 from asyncexec.postgres.flight import DescribeStep
+from asyncexec.postgres.statement import Statement
 from asyncexec.values.types import STRINGS
 
 
