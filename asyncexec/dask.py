@@ -14,6 +14,7 @@ from uuid import uuid4
 import pyarrow as pa
 
 from asyncexec import frames, sync
+from asyncexec.calls.statement import Sql, as_text
 from asyncexec.catalog import checks
 from asyncexec.catalog.config import ShardSpec
 from asyncexec.catalog.options import Options
@@ -27,7 +28,6 @@ from asyncexec.nodes.sites import Site
 from asyncexec.postgres import parameters
 from asyncexec.result import Result
 from asyncexec.sql.outline import outline
-from asyncexec.statement import Sql, as_text
 from asyncexec.values.types import NUMERIC
 
 try:

@@ -8,23 +8,23 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, Self
 
-from asyncexec import in_doubt
-from asyncexec.call import Call
+from asyncexec.calls import recovery
+from asyncexec.calls.call import Call
+from asyncexec.calls.recovery import Recovered
+from asyncexec.calls.shared import Shared
+from asyncexec.calls.statement import Sql
+from asyncexec.calls.work import Work
 from asyncexec.catalog import checks
 from asyncexec.catalog.config import ShardsArgument, read_config
 from asyncexec.catalog.inquiries import Contacts
 from asyncexec.catalog.shards import Shards
 from asyncexec.errors import ClosedError, PlanError, suggest
-from asyncexec.in_doubt import Recovered
 from asyncexec.nodes.base import Node
 from asyncexec.postgres.pool import Pool
 from asyncexec.postgres.session import ISOLATION_LEVELS
 from asyncexec.queries import Queries
 from asyncexec.runtime.stats import ExecutorStats
-from asyncexec.shared import Shared
-from asyncexec.statement import Sql
 from asyncexec.transaction import Transaction
-from asyncexec.work import Work
 
 
 def connect(shards: ShardsArgument | None = None, **options: Any) -> Executor:
@@ -75,7 +75,7 @@ class Executor(Queries):
         self._shared.check_usable()
         shards, contacts = self._shared.shards, Contacts()
         await shards.discover(monotonic(), contacts)
-        found = await in_doubt.recover(shards)
+        found = await recovery.recover(shards)
         for error in contacts.down.values():
             raise error
         return found

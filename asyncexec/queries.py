@@ -7,19 +7,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from asyncexec.call import Call
+from asyncexec.calls.call import Call
+from asyncexec.calls.manner import Manner
+from asyncexec.calls.shared import Shared
+from asyncexec.calls.statement import Sql
+from asyncexec.calls.work import Work
 from asyncexec.catalog import checks
 from asyncexec.catalog.shards import find_shard
 from asyncexec.errors import PlanError
-from asyncexec.manner import Manner
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.local_scan import LocalScan
 from asyncexec.result import Result, Row, Stream
-from asyncexec.shared import Shared
 from asyncexec.sql import quote
-from asyncexec.statement import Sql
 from asyncexec.values.feed import Feed
-from asyncexec.work import Work
 
 
 class Queries:

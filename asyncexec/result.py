@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import pyarrow as pa
 
 from asyncexec import frames, notebook
-from asyncexec.call import Call
+from asyncexec.calls.call import Call
 from asyncexec.errors import Error, PlanError
 from asyncexec.nodes.base import column_names
 from asyncexec.nodes.direct import DirectRun
@@ -177,7 +177,7 @@ class Stream:
                 if self._given_any or not isinstance(error, Error):
                     self._call.fail(error)
                     raise
-                await self._call.recover(error)
+                await self._call.start_again_after(error)
                 self._query = await self._call.start()
                 if self._left:  # by another task, meanwhile
                     await self._query.close()

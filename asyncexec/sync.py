@@ -18,13 +18,13 @@ import pyarrow as pa
 
 from asyncexec import executor as asynchronous
 from asyncexec import result
+from asyncexec.calls.shared import Shared
 from asyncexec.catalog.config import ShardsArgument, ShardSpec
 from asyncexec.catalog.options import Options
 from asyncexec.catalog.shards import Shards
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.runtime.loop_thread import LoopThread
 from asyncexec.runtime.stats import ExecutorStats, QueryStats
-from asyncexec.shared import Shared
 
 __all__ = ["Executor", "Stream", "Transaction", "connect"]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Self
 
+from asyncexec.calls.shared import Shared
+from asyncexec.calls.work import Work
 from asyncexec.errors import PlanError
 from asyncexec.queries import Queries
-from asyncexec.shared import Shared
-from asyncexec.work import Work
 
 
 class Transaction(Queries):

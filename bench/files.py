@@ -16,7 +16,7 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 
 import asyncexec
-from asyncexec.indexing import write_index
+from asyncexec.calls.indexing import write_index
 from asyncexec.nodes import IndexScan, index_scan
 from bench.fixtures import far_away, load_extension
 from bench.harness import median, race

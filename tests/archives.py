@@ -5,7 +5,7 @@ import time
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from asyncexec.indexing import write_index
+from asyncexec.calls.indexing import write_index
 
 ARCHIVED = {"orders": "id % 5 < 2", "products": "true", "edges": "id % 2 = 1", "exotic": "id <> 2"}
 FORGET_ARCHIVED = "".join(f"DELETE FROM {table} WHERE {rows};" for table, rows in ARCHIVED.items())

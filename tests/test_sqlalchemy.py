@@ -11,7 +11,7 @@ from sqlalchemy import orm
 from sqlalchemy.dialects import postgresql as pg
 
 from asyncexec import PlanError
-from asyncexec.statement import as_text
+from asyncexec.calls.statement import as_text
 from tests.support import assert_same_rows
 
 

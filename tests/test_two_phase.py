@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 import asyncexec
-from asyncexec import in_doubt
+from asyncexec.calls import recovery
 from asyncexec.postgres.commit import Commit
 from asyncexec.testing import Cluster
 from tests.killed_client import OPTIONS, STEPS, at_step, transfer
@@ -95,7 +95,7 @@ async def test_a_server_stops(servers, bank, monkeypatch, step, which):
 
 
 async def test_recovery_leaves_a_live_writer_alone(bank, monkeypatch):
-    monkeypatch.setattr(in_doubt, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(recovery, "_PATIENCE_SECONDS", 0.05)
     outcomes = []
     async with (
         asyncexec.connect(bank, **OPTIONS) as executor,

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from asyncexec.shared import Shared
-from asyncexec.work import Work
+from asyncexec.calls.shared import Shared
+from asyncexec.calls.work import Work
 
 
 class Manner(NamedTuple):

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 from weakref import WeakSet
 
+from asyncexec.calls.restarts import NO_SUCH_DATABASE
 from asyncexec.catalog.inquiries import Contacts
 from asyncexec.catalog.shards import Shard, Shards, find_shard
 from asyncexec.errors import ClosedError, Error
 from asyncexec.planner.planner import Planner
 from asyncexec.postgres.gate import Gate
-from asyncexec.recovery import NO_SUCH_DATABASE
 from asyncexec.runtime.turnstile import Turnstile
 
 # A refusal that waiting will not cure: a wrong user, password or database.

@@ -22,7 +22,7 @@ _MAX_REFRESHES = 12
 _MAX_RESTARTS = 2
 
 
-class Recovery:
+class Restarts:
     """It changes `attempt` so that the next try can do better. `forget` drops the call's plans."""
 
     def __init__(

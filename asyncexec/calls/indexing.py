@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from asyncexec.call import Call
+from asyncexec.calls.call import Call
+from asyncexec.calls.manner import Manner
+from asyncexec.calls.shared import Shared
 from asyncexec.errors import DataError, PlanError, UnsupportedError
 from asyncexec.kernels.conversion import Target
 from asyncexec.kernels.keys import order_key
-from asyncexec.manner import Manner
 from asyncexec.nodes import FileScan, Sort
 from asyncexec.nodes.file_rows import FileRows, Fitting
 from asyncexec.nodes.file_scan import read_slices
@@ -23,7 +24,6 @@ from asyncexec.nodes.index_entries import key_type_of
 from asyncexec.nodes.scope import Scope
 from asyncexec.nodes.sites import Site
 from asyncexec.runtime.tasks import together
-from asyncexec.shared import Shared
 from asyncexec.sql import quote
 from asyncexec.storage.columns import stored_names
 from asyncexec.storage.file_set import FileSet, has_no_type

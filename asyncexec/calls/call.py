@@ -10,10 +10,14 @@ from typing import TypeVar
 import pyarrow as pa
 
 from asyncexec import explain
-from asyncexec.admission import busiest_shard, wait_in_lobby
+from asyncexec.calls.admission import busiest_shard, wait_in_lobby
+from asyncexec.calls.each import Each
+from asyncexec.calls.manner import Manner
+from asyncexec.calls.report import Report
+from asyncexec.calls.restarts import Restarts
+from asyncexec.calls.statement import Sql, as_text
 from asyncexec.catalog.health import Spare
 from asyncexec.catalog.shards import Shard
-from asyncexec.each import Each
 from asyncexec.errors import (
     ClosedError,
     Error,
@@ -23,7 +27,6 @@ from asyncexec.errors import (
     UnknownOutcome,
     listed,
 )
-from asyncexec.manner import Manner
 from asyncexec.nodes import ForeignScan, Limit, LocalScan, Node
 from asyncexec.nodes.direct import DirectRun
 from asyncexec.nodes.query import Deadline, Environment, Query, changes_rows
@@ -32,9 +35,6 @@ from asyncexec.nodes.sites import Site
 from asyncexec.planner.planner import Planned, Planner
 from asyncexec.planner.survey import Attempt
 from asyncexec.postgres.leases import is_inside_a_plan
-from asyncexec.recovery import Recovery
-from asyncexec.report import Report
-from asyncexec.statement import Sql, as_text
 from asyncexec.values.batch import Batch
 from asyncexec.values.feed import Feed
 
@@ -55,7 +55,7 @@ class Call:
         self.failures: Mapping[str, Error] = {}  # of the shards that the plan does without
         self._attempt = Attempt(partial=manner.partial)
         self._planned: Planned | None = None
-        self._recovery: Recovery | None = None
+        self._restarts: Restarts | None = None
         self._entered = self._repeatable = self._wrote = False
 
     @property
@@ -85,7 +85,7 @@ class Call:
                 await query.close()
                 if not isinstance(error, Error):
                     raise
-                await self.recover(error)
+                await self.start_again_after(error)
                 return await self.start()
         return query
 
@@ -121,7 +121,7 @@ class Call:
                 else:
                     batches = await query.collect()
             except Error as error:
-                await self.recover(error)
+                await self.start_again_after(error)
             else:
                 query.failures.update(self.failures, **query.excused)
                 return query, batches
@@ -185,14 +185,14 @@ class Call:
                     pass
                 return explain.render(query.root, query.stats)
             except Error as error:
-                await self.recover(error)
+                await self.start_again_after(error)
             finally:
                 await query.close()
 
-    async def recover(self, error: Error) -> None:
+    async def start_again_after(self, error: Error) -> None:
         """Return if starting again may help; else raise `error`."""
         try:
-            self._recover(error)
+            self._prepare_a_restart(error)
         except Error as final:
             self.fail(final)
             raise
@@ -202,7 +202,7 @@ class Call:
         if self._work is not None and not isinstance(error, ClosedError):
             self._work.abort(error)
 
-    def _recover(self, error: Error) -> None:
+    def _prepare_a_restart(self, error: Error) -> None:
         query, planner = self._query, self._planner
         if isinstance(error, ClosedError | UnknownOutcome):
             raise error
@@ -212,12 +212,12 @@ class Call:
             if isinstance(query, str):
                 planner.forget(query, self._only)
 
-        if self._recovery is None:
-            self._recovery = Recovery(self._shared.shards, planner, self._attempt, forget)
+        if self._restarts is None:
+            self._restarts = Restarts(self._shared.shards, planner, self._attempt, forget)
         if isinstance(query, str) and not self.on_each_shard:
-            self._recovery.for_sql(error, self._planned, undone=self._left_nothing)
+            self._restarts.for_sql(error, self._planned, undone=self._left_nothing)
         else:
-            self._recovery.for_a_plan(error, repeatable=self._repeatable)
+            self._restarts.for_a_plan(error, repeatable=self._repeatable)
         if self._work is not None and self._work.session.ended:
             raise error
 
@@ -250,7 +250,7 @@ class Call:
                 with self._work.session.lending():
                     return await self._in_time(planning())
             except Error as error:
-                await self.recover(error)
+                await self.start_again_after(error)
 
     async def _plan_to_run(self) -> tuple[Node, bool | None]:
         plan, analyze = await self._plan()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 
+from asyncexec.calls.shared import Shared
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.nodes.query import Query
 from asyncexec.planner.planner import Planner
 from asyncexec.postgres.commit import Commit, timed_out
 from asyncexec.postgres.session import Session
-from asyncexec.shared import Shared
 
 
 class Work:

@@ -7,9 +7,9 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from asyncexec.calls.manner import Manner
 from asyncexec.catalog.shards import Shard
 from asyncexec.errors import ClosedError, Error, PlanError, QueryTimeout, for_the_log
-from asyncexec.manner import Manner
 from asyncexec.nodes import Append, ForeignScan, Node, Scope
 from asyncexec.nodes.base import Operator
 from asyncexec.nodes.labelled import Labelled, status_row

@@ -30,6 +30,6 @@ def as_text(statement: object, args: Sequence[object]) -> tuple[str, Sequence[ob
             f"a query is a plan or SQL, not {type(statement).__name__}",
             hint="Of a SQLAlchemy Query, pass `.statement`." if is_orm_query else None,
         )
-    from asyncexec.alchemy import translate
+    from asyncexec.calls.alchemy import translate
 
     return translate(statement, args)
