@@ -9,7 +9,7 @@ demo: .venv/ready
 	@$(RUN) $(BIN)/python -m asyncexec demo
 
 test: .venv/ready-test
-	@$(RUN) $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	@$(RUN) $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/ready-lint
 	$(BIN)/ruff check .
@@ -26,4 +26,4 @@ bench: .venv/ready-bench
 
 .venv/ready-%: $(BUILD_INPUTS)
 	scripts/setup.sh $*
-	@touch $@ .venv/ready
+	@touch .venv/ready $$(echo ,$* | sed 's|,| .venv/ready-|g')

@@ -60,6 +60,8 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -m venv .venv
 fi
 .venv/bin/pip install --quiet --editable ".${1:+[$1]}"
+# As a plain install would. Where Python may not write bytecode, each start would compile it all.
+.venv/bin/python -m compileall -q asyncexec
 
 if ! has_postgres; then
   # Root runs the server as another user, who may not be able to read this directory.

@@ -1,6 +1,9 @@
 import asyncio
 import gc
 import itertools
+import os
+import shutil
+import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -23,6 +26,7 @@ SHARD_KEYS = {
     "exotic": "id",
     '"Odd ""Name"': "id",
 }
+IN_MEMORY, ROOM_BYTES = "/dev/shm", 10 << 30
 
 _database_numbers = itertools.count()
 
@@ -33,6 +37,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_loops: run on uvloop and on the standard loop")
+    # Creating and deleting databases takes much longer on a disk.
+    if "TMPDIR" not in os.environ and os.access(IN_MEMORY, os.W_OK):
+        if shutil.disk_usage(IN_MEMORY).free > ROOM_BYTES:
+            os.environ["TMPDIR"] = tempfile.tempdir = IN_MEMORY
 
 
 def pytest_asyncio_loop_factories(config, item):

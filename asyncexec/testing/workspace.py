@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -20,8 +21,13 @@ class Workspace:
 
     def __init__(self, pid_file: str, ending: signal.Signals) -> None:
         self._user = server_user()
+        parent = Path(tempfile.gettempdir()).resolve()
         # Root's own temporary directory may be closed to the server's user.
-        self.path = Path(tempfile.mkdtemp(prefix="asyncexec-", dir="/tmp" if self._user else None))
+        if self._user and not all(
+            p.stat().st_mode & stat.S_IXOTH for p in (parent, *parent.parents)
+        ):
+            parent = Path("/tmp")
+        self.path = Path(tempfile.mkdtemp(prefix="asyncexec-", dir=parent))
         self.pid_file = self.path / pid_file
         try:
             self._hand_over(self.path)
