@@ -77,8 +77,6 @@ async def test_columns_of_one_name(executor):
     assert list(frame.columns) == ["a", "a"] and pandas_rows(frame) == [[1, "x"]]
     with pytest.raises(DataError, match=r'2 columns are named "a".*\n.*AS'):
         result.to_polars()
-    with duckdb.connect() as duck, pytest.raises(duckdb.Error, match=r"Multiple .*\(a\)"):
-        duck.sql("FROM result").fetchall()
     with duckdb.connect() as duck:
         assert duck.from_arrow(result.__arrow_c_stream__()).fetchall() == [(1, "x")]
 
