@@ -153,7 +153,7 @@ async def few_rows_from_s3(fixtures, report, minio):
             def agree(table):
                 return sorted(table["v"].to_pylist())
 
-            seconds = await race({"ours": ours, "pyarrow.dataset": dataset}, 5, median, agree)
+            seconds = await race({"ours": ours, "pyarrow.dataset": dataset}, 11, median, agree)
             seconds["DuckDB"] = await timed(asyncio.to_thread(lambda: duck.execute(sql).fetchall()))
             mine = seconds.pop("ours")
             for peer, theirs in seconds.items():

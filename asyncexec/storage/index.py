@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 
 from asyncexec.errors import Error
-from asyncexec.storage.listing import StoredFile, open_file, read_range, reading
+from asyncexec.storage.listing import Opener, StoredFile, read_range, reading
 from asyncexec.storage.sources import FileSource
 from asyncexec.values import types
 from asyncexec.values.types import Kind, PgType
@@ -74,6 +74,7 @@ class Index:
         self._source = source
         self.file = file
         with reading(source, file.path):
+            self._open = Opener(source, file)
             directory, header = self._read_tail()
             self.header = Header.from_json(header)
             self.directory = _from_ipc(directory)
@@ -86,7 +87,7 @@ class Index:
         pages = self.directory.slice(first, count).select(["start", "length", "crc"]).to_pylist()
         start, end = pages[0]["start"], pages[-1]["start"] + pages[-1]["length"]
         with reading(self._source, self.file.path):
-            with open_file(self._source, self.file) as opened:
+            with self._open() as opened:
                 data = memoryview(read_range(opened, start, end - start))
             parts = (data[page["start"] - start :][: page["length"]] for page in pages)
             return [
@@ -95,7 +96,7 @@ class Index:
 
     def _read_tail(self) -> tuple[bytes, bytes]:
         size = self.file.size
-        with open_file(self._source, self.file) as opened:
+        with self._open() as opened:
             guess = min(size, _TAIL_BYTES)
             tail = read_range(opened, size - guess, guess) if size else b""
             if size < _TRAILER.size or not tail.endswith(_MAGIC):

@@ -10,12 +10,13 @@ import re
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
-from pyarrow import dataset, fs
+from pyarrow import fs
 
 from asyncexec.errors import DataError, Error, ResourceError
 from asyncexec.storage.columns import sql_name
@@ -124,17 +125,28 @@ def list_files(source: FileSource) -> Listing:
 
 def open_file(source: FileSource, file: StoredFile) -> pa.NativeFile:
     if not source.is_local:
-        # Told the size, it saves the request that would ask for it.
-        fragment = dataset.IpcFileFormat().make_fragment(
-            file.path, source.filesystem, file_size=file.size
-        )
-        return fragment.open()
+        return source.filesystem.open_input_file(file.path)
     opened = pa.OSFile(file.path)
     now = os.fstat(opened.fileno())
     if (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
         opened.close()
         raise _changed(source, file)
     return opened
+
+
+class Opener:
+    """For a file that is read many times. Opening an S3 object costs a request and holds nothing,
+    so that is done once."""
+
+    def __init__(self, source: FileSource, file: StoredFile) -> None:
+        self._open = partial(open_file, source, file)
+        self._kept = self._open() if isinstance(source.filesystem, fs.S3FileSystem) else None
+        if self._kept is not None and self._kept.size() != file.size:
+            raise _changed(source, file)
+
+    def __call__(self) -> AbstractContextManager[pa.NativeFile]:
+        """Threads may share it, so read only by `read_at`."""
+        return self._open() if self._kept is None else nullcontext(self._kept)
 
 
 def check_unchanged(source: FileSource, file: StoredFile) -> None:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncexec.storage.columns import StoredColumns, stored_name
-from asyncexec.storage.listing import StoredFile, open_file, read_range, reading
+from asyncexec.storage.listing import Opener, StoredFile, open_file, read_range, reading
 from asyncexec.storage.sources import FileSource
 
 MAGIC = b"PAR1"
@@ -46,6 +46,7 @@ class ParquetFile:
         self._file = file
         self._slack = _LOCAL_SLACK if source.is_local else _REMOTE_SLACK
         with reading(source, file.path):
+            self._open = Opener(source, file)
             footer = self._read_footer()
             opened = pq.ParquetFile(pa.BufferReader(MAGIC + footer), **_OPTIONS)
             self._metadata = metadata = opened.metadata
@@ -93,7 +94,7 @@ class ParquetFile:
             return no_columns(int(self.group_rows[list(groups)].sum())), 0
         leaves = [leaf for name in columns for leaf in self._leaves[name]]
         with reading(self._source, self._file.path):
-            with open_file(self._source, self._file) as opened:
+            with self._open() as opened:
                 fetched = _Fetched(opened, self._file.size, self._ranges(groups, leaves))
                 reader = self._reader(pa.PythonFile(fetched, "r"))
                 table = reader.read_row_groups(groups, column_indices=leaves, use_threads=False)
@@ -158,7 +159,7 @@ class ParquetFile:
 
     def _read_footer(self) -> bytes:
         size = self._file.size
-        with open_file(self._source, self._file) as opened:
+        with self._open() as opened:
             guess = min(size, self._slack)
             tail = read_range(opened, size - guess, guess) if size else b""
             length = int.from_bytes(tail[-8:-4], "little") + 8
