@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
+from time import monotonic
 from typing import TypeVar
 
 import pyarrow as pa
@@ -291,7 +292,10 @@ class Call:
         if self._only:
             await planner.find_shards(self._only, self._attempt)
         if isinstance(query, str):
-            return Each(self._manner, query, self._args).plan(await self._every_shard()), None
+            each = Each(self._manner, query, self._args)
+            # A migration must not pass over a tenant that is newer than the catalog.
+            since = monotonic() if each.migrates else planner.catalog.made_at
+            return each.plan(await self._every_shard(since)), None
         sites = list(Site.of(query).walk())
         if self._args and not any(isinstance(site.node, Select) for site in sites):
             raise PlanError("this plan takes no arguments; give a ForeignScan its own `args`")
@@ -313,10 +317,10 @@ class Call:
             environment.shard_of(scan)
         return query, None
 
-    async def _every_shard(self) -> Mapping[str, Shard]:
+    async def _every_shard(self, since: float) -> Mapping[str, Shard]:
         shards = self._shared.shards
         if self._only is None:
-            await shards.discover(self._planner.catalog.made_at, self._attempt)
+            await shards.discover(since, self._attempt)
             self.failures = {name: self._attempt.down[name] for name in shards.blind_searches}
             if self.failures and not (self._partial and shards.by_name):
                 raise next(iter(self.failures.values()))

@@ -39,6 +39,12 @@ class Each:
         self._statements = outline(check_text(sql)).statements
         self._args = args
 
+    @property
+    def migrates(self) -> bool:
+        shapes = map(outline, self._statements)
+        changes = any(shape.may_write and shape.command not in _ROW_CHANGES for shape in shapes)
+        return changes and self._manner.shared.shards.options.writable
+
     def plan(self, shards: Iterable[str]) -> Append:
         *before, last = self._statements
         for shape in map(outline, self._statements):
@@ -75,7 +81,7 @@ class Each:
             writes and manner.atomic is None and not options.atomic
         )
         maintains = all(shape.command in _MAINTENANCE for shape in shapes)
-        migrates = writes and any(s.may_write and s.command not in _ROW_CHANGES for s in shapes)
+        migrates = self.migrates
         if options.writable and manner.work is None and (reports or maintains):
             assert isinstance(plan, Append)
             apart = _Apart(manner, shards, new_query, deadline)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from asyncexec.catalog.health import Silent
 from asyncexec.catalog.shards import Shards, UnknownShard
 from asyncexec.errors import Error, ResourceError, ShardError, ShardUnavailable, StaleCatalog
+from asyncexec.nodes.writes.router import NoSuchHolder
 from asyncexec.planner.planner import Planned, Planner
 from asyncexec.planner.survey import Attempt
 from asyncexec.postgres.retries import SnapshotLost
@@ -57,6 +58,10 @@ class Restarts:
             cures = (self._is_stale, self._can_work_around, self._may_be_premature)
             cured = any(cure(error, planned) for cure in cures)
         if not cured:
+            if not undone and _has_outgrown_its_plan(error):
+                error.hint = (
+                    "A migration has changed the table since this was planned. Run it again."
+                )
             views = planned.plan.expanded_views if planned else ()
             if error.sqlstate == "42501" and views and isinstance(error, ShardError):
                 error.hint = (
@@ -76,7 +81,8 @@ class Restarts:
 
     def _is_stale(self, error: Error, planned: Planned | None) -> bool:
         is_syntax = error.position is not None and error.shard is None
-        if is_syntax or not (error.sqlstate or "").startswith(_STALE_STATES):
+        stale = isinstance(error, NoSuchHolder) or (error.sqlstate or "").startswith(_STALE_STATES)
+        if is_syntax or not stale:
             return False
         self._attempt.reads_every_shard |= error.sqlstate in _UNDEFINED_STATES
         return self._refresh_for(error, planned)
@@ -126,3 +132,12 @@ class Restarts:
             self._doubted, self._attempt.gathers_everything = error, True
             return True
         return False
+
+
+def _has_outgrown_its_plan(error: Error) -> bool:
+    """Whether it comes from what the planner puts into a statement to notice that."""
+    if error.sqlstate == "42883":
+        return "array_eq(" in error.message and "array_eq(ARRAY[COALESCE(" in (error.sql or "")
+    return (
+        error.sqlstate == "42846" and "record" in error.message and "ROW(NULL" in (error.sql or "")
+    )

@@ -47,6 +47,7 @@ class Table:
     written: bool = False
     files: FileSet | None = None  # with more of its rows, or with all if it has no `relations`
     files_of: Sequence[str] | None = None  # the only shards whose rows in the files are wanted
+    order: Collection[str] = ()  # of its columns, from before some of its shards were left out
 
     @property
     def is_sharded(self) -> bool:
@@ -70,7 +71,7 @@ class Table:
         for relation in self.holders:
             if relation.columns.keys() != columns.keys():
                 columns |= {name: a for name, a in relation.columns.items() if name not in columns}
-        return columns
+        return {name: columns[name] for name in self.order if name in columns} | columns
 
     def on(self, shards: Collection[str]) -> Table:
         """With the relations that `shards` hold, and every shard that sees those."""
@@ -80,6 +81,7 @@ class Table:
             relations={s: r for s, r in self.relations.items() if r in kept},
             missing={s: path for s, path in self.missing.items() if s in shards},
             unread=[s for s in self.unread if s in shards],
+            order=self.columns,
         )
 
 

@@ -83,7 +83,8 @@ SELECT pg_catalog.json_build_array(
         THEN pg_catalog.pg_get_viewdef(c.oid) END
     END,
     CASE WHEN r.oid IS NOT NULL THEN {views.VERSION} END,
-    c.relhassubclass AND c.relkind = 'r')
+    c.relhassubclass AND c.relkind = 'r',
+    c.relhasrules AND c.oid IN (SELECT ev_class FROM pg_catalog.pg_rewrite WHERE ev_type <> '1'))
 FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid
@@ -136,6 +137,7 @@ class Relation:
     view_query: str | None
     view_version: str | None
     has_children: bool  # by inheritance, so its primary key does not cover all its rows
+    has_rules: bool = False  # for INSERT, UPDATE or DELETE
 
 
 class Function(NamedTuple):

@@ -37,6 +37,12 @@ def read_key(value: object, key_type: PgType) -> Any:
     raise NotAKey
 
 
+def without_excess_spaces(text: str, modifier: int) -> str:
+    """As a character column with this modifier will cut it."""
+    length = modifier - 4
+    return text.rstrip(" ").ljust(length) if 0 <= length < len(text) else text
+
+
 def has_known_order(key_type: PgType) -> bool:
     collation = key_type.collation
     return key_type.kind is not Kind.ENUM and (collation is None or collation.bytewise)

@@ -1,7 +1,7 @@
 """Refuses a query that uses something which differs between the shards that it reads."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncexec.catalog import views
@@ -13,7 +13,7 @@ from asyncexec.planner.comparisons import orderings
 from asyncexec.sql.names import target_name
 from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import Tree, strings, transform, unwrap, walk, without
-from asyncexec.values.types import unify
+from asyncexec.values.types import INTEGERS, Kind, unify
 
 _MAX_LISTED_SHARDS = 5
 _COUNTING = frozenset({"count", "length", "char_length", "cardinality"})
@@ -75,6 +75,17 @@ def check_columns(bound: Bound) -> None:
         for name, real in source.real_names.items():
             if name in used:
                 _check_column(table, real, ordered(source, name))
+
+
+def check_converted(table: Table, names: Iterable[str], *, binary: bool) -> None:
+    """For columns whose new values are given one type before it is known where they go."""
+    for name in (name for name in names if name in table.columns):
+        found = [r.columns[name].type for r in table.holders if name in r.columns]
+        kinds = {pg_type.kind for pg_type in found}
+        alike = kinds == {Kind.TEXT} or (kinds <= {*INTEGERS} and not binary)
+        differs = not alike and len({*map(str, found)}) > 1
+        if differs or (binary and len(found) < len(table.holders)):
+            _check_column(table, name, ordered=False)
 
 
 def ordered_columns(query: Tree) -> Callable[[TableSource, str], bool]:

@@ -80,7 +80,9 @@ def draw_up(
     for position, whole in enumerate(wholes):
         if is_anywhere(whole):
             copies = {name: whole.relations[name] for name in working if name in whole.relations}
-            live[position] = replace(whole, relations=copies, missing={}, unread=())
+            live[position] = replace(
+                whole, relations=copies, missing={}, unread=(), order=whole.columns
+            )
     pinned = {name: catalog.pinned(shards[name]) for name in working}
     return Roster(pinned, hosts, live, spares, down)
 

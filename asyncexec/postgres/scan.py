@@ -319,6 +319,8 @@ class Scan:
             may_write=self._request.may_write and steps[-1].sink is not None,
             undone=self._request.undone,
         )
+        if self._request.writes and self._request.may_write:
+            self._transaction.note_path_of_write(settings)
         try:
             await flight.done
         finally:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from asyncexec.catalog.keys import NotAKey, read_key
+from asyncexec.catalog.keys import NotAKey, read_key, without_excess_spaces
 from asyncexec.catalog.placements import Locator
 from asyncexec.errors import DataError, Error, PlanError, UnsupportedError, suggest
 from asyncexec.kernels import casts
@@ -19,6 +19,10 @@ from asyncexec.values.text import to_texts
 from asyncexec.values.types import MOMENTS, NUMERICS, Kind, PgType
 
 NO_SHARD = "23514"  # as for a row that no partition takes
+
+
+class NoSuchHolder(DataError):
+    """A row's shard, or its table there, may be newer than the catalog."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,7 @@ class Router:
         if text is None:
             raise self._null_key()
         try:
-            if self.key.modifier >= 0 and len(text) > self.key.modifier - 4:
-                text = text.rstrip(" ").ljust(self.key.modifier - 4)  # as the column will cut it
+            text = without_excess_spaces(text, self.key.modifier)
             owners = self.locator.shards_with(read_key(text, self.locator.key_type))
         except NotAKey:
             raise self._unreadable(text) from None
@@ -82,7 +85,7 @@ class Router:
         if name is None:
             raise DataError(f'a row for "{self.table}" has NULL for _shard', sqlstate="23502")
         if name not in self.holders:
-            raise DataError(
+            raise NoSuchHolder(
                 f'no shard takes a row of "{self.table}" whose _shard is "{name}"'
                 + (
                     ", which lacks it or is left out"
@@ -136,4 +139,5 @@ class Router:
         if owner is None:
             return DataError(f"no shard takes {row}", sqlstate=NO_SHARD)
         why = f'not on "{named}"' if named else "which lacks the table or is left out"
-        return DataError(f'{row} belongs on the shard "{owner}", {why}', sqlstate=NO_SHARD)
+        kind = DataError if named else NoSuchHolder
+        return kind(f'{row} belongs on the shard "{owner}", {why}', sqlstate=NO_SHARD)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from asyncexec.catalog.catalog import Catalog, Table
-from asyncexec.catalog.keys import NotAKey, read_key
+from asyncexec.catalog.keys import NotAKey, read_key, without_excess_spaces
 from asyncexec.catalog.placements import Locator
 from asyncexec.catalog.shards import UNDISCOVERED
 from asyncexec.planner.bound import (
@@ -19,6 +19,7 @@ from asyncexec.planner.bound import (
     TableSource,
     hole_value,
     identity_of,
+    written_table,
 )
 from asyncexec.planner.conditions import equalities
 from asyncexec.sql.tree import Tree, list_items, strings, unwrap
@@ -41,6 +42,7 @@ class Pruner:
         if catalog.options.discover:
             placed = (n for p in catalog.options.placements for n in (*p.shards, *p.by_shard))
             self._unknown = {UNDISCOVERED, *placed} - catalog.all_shards.keys()
+        self._filled = written_table(bound.query) if "source" in bound.query else None  # by INSERT
         if catalog.options.isolated:
             self._tests = [self._for_tenant(source) for source in bound.tables]
         else:
@@ -73,12 +75,14 @@ class Pruner:
 
     def _for_table(self, source: TableSource, seen: frozenset[Source]) -> Test | None:
         seen |= {source}
-        return _all_of(
+        test = _all_of(
             [
                 self._for_column(source, name, locate, seen)
                 for name, locate in self._keys(source).items()
             ]
         )
+        shared = source is self._filled and len(source.table.holders) < len(source.table.relations)
+        return partial(_with_holders, source.table, test) if test and shared else test
 
     def _keys(self, source: TableSource) -> Mapping[str, _Locate]:
         table, catalog = source.table, self._catalog
@@ -88,7 +92,9 @@ class Pruner:
         if locator := catalog.locator(table):
             for name, real in source.real_names.items():
                 if real == table.key:
-                    keys[name] = partial(_by_placement, locator)
+                    cuts = source is self._filled and locator.key_type.kind is Kind.TEXT
+                    modifier = table.columns[real].declared_type[1] if cuts else -1
+                    keys[name] = partial(_by_placement, locator, modifier)
         return keys
 
     def _for_column(
@@ -211,7 +217,9 @@ def key_value(node: Tree, key_type: PgType | None) -> _Value | None:
     return lambda args: constant
 
 
-def _by_placement(locator: Locator, operator: str, value: object) -> set[str]:
+def _by_placement(locator: Locator, modifier: int, operator: str, value: object) -> set[str]:
+    if isinstance(value, str):
+        value = without_excess_spaces(value, modifier)
     key = read_key(value, locator.key_type)
     if operator == "=":
         return locator.shards_with(key)

@@ -4,6 +4,7 @@ from asyncexec.kernels.conversion import Target
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.writes.load import CopiedText, CopyScan, Load
+from asyncexec.planner import drift
 from asyncexec.planner.bound import SHARD, TableSource, written_table
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.writer import Piece
@@ -35,6 +36,7 @@ async def plan_copy(context: Context, probe: Tree) -> Node:
     if not stored or (router is None and len(holders) > 1 and varies(probe)):
         texts = Piece(CopiedText(targets), numbered(tuple(Column(n, types.TEXT) for n in names)))
         return await distribute(context, probe, names, texts, router, as_text=True)
+    drift.check_converted(table.table, stored, binary=True)
     counted = holders if router else holders[:1]
     scans = {name: _copy(context, table, stored, name, counted=name in counted) for name in holders}
     checks = {name: _check(context, table, stored, name) for name in holders}

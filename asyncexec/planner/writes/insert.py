@@ -10,7 +10,17 @@ from asyncexec.nodes.base import Node
 from asyncexec.nodes.writes.distribute import Destination, Distribute
 from asyncexec.nodes.writes.routed import Given, Routed
 from asyncexec.nodes.writes.router import Router
-from asyncexec.planner.bound import SHARD, Block, Source, TableSource, has_note, written_table
+from asyncexec.planner import drift
+from asyncexec.planner.bound import (
+    SHARD,
+    Block,
+    Source,
+    TableSource,
+    has_note,
+    outputs,
+    tables_in,
+    written_table,
+)
 from asyncexec.planner.context import Context, numbered
 from asyncexec.planner.joins.origins import compare_alike
 from asyncexec.planner.pieces import (
@@ -26,7 +36,7 @@ from asyncexec.planner.rules.prune_shards import key_value
 from asyncexec.planner.type_names import can_be_sent
 from asyncexec.planner.writer import Piece
 from asyncexec.planner.writes.change import on_each, with_all_it_reads
-from asyncexec.planner.writes.probe import Write, routes_as_written, value_rows
+from asyncexec.planner.writes.probe import routes_as_written, value_rows
 from asyncexec.planner.writes.replicated import to_every_copy
 from asyncexec.planner.writes.scans import statements_of
 from asyncexec.planner.writes.statement import (
@@ -38,7 +48,8 @@ from asyncexec.planner.writes.statement import (
     without_shard_column,
     write_template,
 )
-from asyncexec.sql.tree import Tree, integer, walk, without
+from asyncexec.sql.parse import expression
+from asyncexec.sql.tree import Tree, integer, strings, target, walk, without
 from asyncexec.values import types
 from asyncexec.values.types import INTEGERS, MOMENTS, NUMERICS, STRINGS, Kind, PgType
 
@@ -73,6 +84,8 @@ async def plan_insert(context: Context, probe: Tree, plan: Plan) -> Node:
         elif source and (shards := await _shards_by_key(context, probe, source, router)):
             return await on_each(context, whole, shards)
     assert source is not None
+    if context.options.isolated and router and len(holders) > 1:
+        _refuse_tenants_functions(context, source)
     piece, forms = await _rows(context, probe, source, plan)
     rest = await with_all_it_reads(context, without_unused_ctes(without(probe, "source")), plan)
     return await distribute(context, rest, names[: len(piece.columns)], piece, router, forms)
@@ -113,6 +126,7 @@ async def distribute(
 ) -> Node:
     """`piece` has a column for each of `names`, and with several `forms`, each row's number."""
     table, write = written_table(probe), probe["_write"]
+    drift.check_converted(table.table, names, binary=False)
     number, chunk = context.sharing.stand_in(piece)
     item, values = piece_item(chunk, context.new_alias("new"), sent=True)
     if as_text:
@@ -123,8 +137,10 @@ async def distribute(
     for form, defaults in enumerate(forms):
         given = [n for n in range(len(names)) if n not in defaults and n != shard_column]
         rows = {"SelectStmt": new_query([values[n] for n in given], [item])}
-        own = Write(
-            "InsertStmt", [columns[n] for n in given], write.override, write.returning_options
+        own = write._replace(
+            kind="InsertStmt",
+            columns=[columns[n] for n in given],
+            converted=[names[n] for n in given],
         )
         insert = probe | {"source": rows, "_write": own}
         if router is None:
@@ -141,6 +157,21 @@ async def distribute(
     return Distribute(
         piece.node, number, statements, returning, router, key_column, shard_column, defaults_column
     )
+
+
+def _refuse_tenants_functions(context: Context, source: Tree) -> None:
+    """Rows that come from no tenant's table are computed in any one, whichever they are for."""
+    if any(table.sharded for table in tables_in(source)):
+        return
+    called = (strings(fields["funcname"]) for kind, fields in walk(source) if kind == "FuncCall")
+    for name, *qualified in called:
+        if not qualified and name in context.bound.opaque_functions:
+            raise UnsupportedError(
+                f"the function {name}() would run in one tenant for the rows of them all",
+                sqlstate="0A000",
+                hint="Insert each tenant's rows by themselves. If it gives the same in every "
+                f'tenant, list "{name}" in trusted_functions.',
+            )
 
 
 def _no_key(source: TableSource) -> PlanError:
@@ -240,16 +271,38 @@ async def _shards_by_key(context: Context, probe: Tree, source: Tree, router: Ro
     return [*place.shards] if fits and {*place.shards} <= {*router.holders.values()} else []
 
 
+def _with_interval_fields(
+    row: Sequence[Tree], table: TableSource, names: Sequence[str]
+) -> list[Tree]:
+    """A bare literal is read by its column's fields: in `interval hour`, '5' is five hours."""
+
+    def read(value: Tree, name: str) -> Tree:
+        column = table.table.columns.get(name)
+        if column and column.type.kind is Kind.INTERVAL and "sval" in value.get("A_Const", ()):
+            modifier = integer(column.declared_type[1])
+            return expression("pg_catalog.interval_in($1, 0, $2)", value, modifier)
+        return value
+
+    return list(map(read, row, names))
+
+
 async def _rows(
     context: Context, probe: Tree, source: Tree, plan: Plan
 ) -> tuple[Piece, list[frozenset[int]]]:
     """With the forms that they have: the positions of the values that are DEFAULT."""
     table, names, rows = written_table(probe), given_names(probe), value_rows(probe)
-    wanted = column_types(table, names)
+    # The column rounds them, to the scale that it has by then.
+    wanted = [
+        types.NUMERIC if pg_type.kind is Kind.DECIMAL and name != table.table.key else pg_type
+        for name, pg_type in zip(names, column_types(table, names), strict=True)
+    ]
     if any("indirection" in node["ResTarget"] for node in probe["_write"].columns):
         raise UnsupportedError("an INSERT into a part of a column must name one shard")
     if rows is None:
         key = names.index(table.table.key) if table.table.key in names else None
+        if "targetList" in source and len(source["_block"].names or ()) == len(names):
+            values = _with_interval_fields(outputs(source), table, names)
+            source = source | {"targetList": list(map(target, values, source["_block"].names))}
         typed = await _with_server_casts(context, with_typed_literals(source, wanted), wanted, key)
         return await plan(typed), [frozenset()]
     defaults = [frozenset(n for n, v in enumerate(row) if "SetToDefault" in v) for row in rows]
@@ -263,9 +316,10 @@ async def _rows(
         )
     lists = []
     for row, form in zip(rows, defaults, strict=True):
+        values = _with_interval_fields(row, table, names)
         items = [
             cast(NULL if n in form else v, t)
-            for n, (v, t) in enumerate(zip(row, wanted, strict=True))
+            for n, (v, t) in enumerate(zip(values, wanted, strict=True))
         ]
         lists.append({"List": {"items": items + [integer(forms.index(form))] * (len(forms) > 1)}})
     if len(rows) == 1 and has_note(rows, "_set"):  # which only an INSERT's VALUES may call

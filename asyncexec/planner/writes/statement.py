@@ -13,13 +13,14 @@ from asyncexec.planner.bound import (
     Source,
     TableSource,
     binding_of,
+    bindings,
     hole_value,
     outputs,
     written_table,
 )
 from asyncexec.planner.pieces import column_of, new_query, subquery_item
 from asyncexec.planner.type_names import is_users, type_sql
-from asyncexec.planner.writer import ShardName, TypeName, Unchanged, Written
+from asyncexec.planner.writer import SameTypes, ShardName, TypeName, Unchanged, Written
 from asyncexec.planner.writes.probe import Write, inserted_names, value_rows
 from asyncexec.sql.deparse import Template, deparse, hole
 from asyncexec.sql.parse import expression
@@ -37,8 +38,7 @@ def write_template(probe: Tree, unused: Sequence[Tree] = ()) -> Template:
     write: Write = probe["_write"]
     table = written_table(probe)
     others = probe["fromClause"][1:]
-    if table.read_whole and "targetList" in probe:
-        unused = [*unused, hole(Unchanged(table))]
+    unused = [*unused, *_assumptions(probe)]
     names = probe["_block"].names
     returned = probe.get("targetList")
     if returned and names is not None:
@@ -61,6 +61,21 @@ def write_template(probe: Tree, unused: Sequence[Tree] = ()) -> Template:
     relation = hole(Written(table), table.alias)["Hole"] | {"_only": table.only}
     kind = "InsertStmt" if "override" in clauses else write.kind
     return deparse(fields | {"relation": {"Hole": relation}}, kind)
+
+
+def _assumptions(probe: Tree) -> list[Tree]:
+    """They fail the statement, before it writes, if a migration has made its plan wrong."""
+    table, write = written_table(probe), probe["_write"]
+    if any(relation.has_rules for relation in table.table.holders):  # which forbid a WITH
+        return []
+    inserts, returned = write.kind == "InsertStmt", probe.get("targetList", ())
+    typed = [*write.converted]
+    if value_rows(probe) is not None:  # it may commit before its result is seen
+        typed += (b.name for b in bindings(returned) if b.source is table)
+    # A new column's default could differ between the copies.
+    copied = inserts and table.table.replicated and len(table.table.holders) > 1
+    found = [hole(Unchanged(table))] if copied or (table.read_whole and returned) else []
+    return [*found, hole(SameTypes(table, tuple(typed)))] if typed else found
 
 
 def template_to_check(probe: Tree) -> Template:
