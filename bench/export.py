@@ -81,5 +81,5 @@ async def run(fixtures, report):
             NARROW, whole_process, after_the_imports, psql_in_turn, rounds=5
         )
         # Importing Arrow and the rest takes Python almost half of psql's whole time for these.
-        report.times("4M x 2 integers", ours, psql)
+        report.times("4M x 2 integers", ours, psql, 1)
         report.times("4M x 2 integers, after Python's imports", imported, psql, 1)
