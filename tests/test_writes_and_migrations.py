@@ -186,3 +186,11 @@ async def test_a_tenants_functions_stay_in_that_tenant(shop_dsns, connect, sessi
         await tx.run("INSERT INTO t (_shard, a) VALUES ('t1', me())")
         await tx.only("t2").run("SELECT me() FROM t")
     assert await executor.fetch("SELECT _shard, a FROM log") == [("t1", "t1")]
+    await executor.run("INSERT INTO t (_shard, a) VALUES ('t1', 'a'), ('t2', 'b')")
+    await executor.each("INSERT INTO t VALUES (me())")
+    logged = await executor.fetch("SELECT _shard, a FROM log ORDER BY 1, 2")
+    assert logged == [("t1", "a"), ("t1", "t1"), ("t1", "t1"), ("t2", "b"), ("t2", "t2")]
+    await own.execute("ALTER TABLE t1.log ADD CHECK (a <> 'bad')")
+    with pytest.raises(asyncexec.ShardError, match="check constraint"):
+        await executor.run("INSERT INTO t (_shard, a) VALUES ('t1', 'bad'), ('t2', 'bad')")
+    assert await executor.fetchval("SELECT count(*) FROM t WHERE a = 'bad'") == 0

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
 
-from asyncexec.postgres import messages
+from asyncexec.postgres import deferred, messages
 from asyncexec.postgres.connection import Connection
 from asyncexec.postgres.flight import Flight, Step
 from asyncexec.postgres.locks import TableLocks
 from asyncexec.postgres.pooler.crowd import crowd
 from asyncexec.postgres.pooler.session import NOTE_SETTINGS, RESTORE_SETTINGS
-from asyncexec.postgres.settings import Settings, set_locally
+from asyncexec.postgres.settings import Settings
 from asyncexec.runtime.tasks import Signal, Tasks
 
 _BEGIN = {
@@ -68,7 +68,7 @@ class Transaction:
         self.xid: str | None = None
         self.last_word: tuple[Flight, Step] | None = None  # a COMMIT that went with its statement
         self.reset_later = False  # settings were changed outside a transaction
-        self._path_of_write: Settings = ()
+        self._written_paths: dict[str | None, None] = {}
         self._locks = locks
         self.in_use = self._begun = False
         self._beginning: Flight | None = None
@@ -141,8 +141,8 @@ class Transaction:
         return flight
 
     def note_path_of_write(self, settings: Settings) -> None:
-        """For the commit's deferred triggers, since a read of another tenant changes the path."""
-        self._path_of_write = tuple(pair for pair in settings if pair[0] == "search_path")
+        paths = [value for name, value in settings if name == "search_path"]
+        self._written_paths |= dict.fromkeys(paths[-1:])
 
     def send_as_it_is(self, steps: Sequence[Step]) -> Flight:
         """With no BEGIN and no savepoint."""
@@ -183,8 +183,8 @@ class Transaction:
     def end(self, steps: Sequence[Step]) -> Flight:
         """The last of `steps` is a COMMIT or a PREPARE TRANSACTION."""
         assert self.quiet
-        path = [Step(set_locally(self._path_of_write))] if self._path_of_write else []
-        flight = self._send([*path, *steps, *map(Step, self._reset)])
+        triggers = map(Step, deferred.before_commit(self._written_paths))
+        flight = self._send([*triggers, *steps, *map(Step, self._reset)])
         self.last_word = flight, steps[-1]
         return flight
 
