@@ -59,6 +59,9 @@ MAX_FORMS = 32  # of the rows of one VALUES list, by which of their columns are 
 
 async def plan_insert(context: Context, probe: Tree, plan: Plan) -> Node:
     probe = without(probe, "whereClause")  # which was only there to prune by
+    written, *others = probe["fromClause"]
+    if written["Hole"]["_value"].table.files is not None:  # which are neither read nor written
+        probe["fromClause"] = [{"Hole": written["Hole"] | {"_part": "shards"}}, *others]
     table, names = written_table(probe), given_names(probe)
     router = router_of(context, table, names)
     if router and router.key and probe["_write"].override == "OVERRIDING_USER_VALUE":
