@@ -31,6 +31,8 @@ QUERIES = [
     "SELECT id, total FROM orders WHERE gift ORDER BY total NULLS FIRST, id DESC LIMIT 70",
     "SELECT id, status FROM orders ORDER BY status DESC NULLS LAST, id LIMIT 5",
     "SELECT id FROM orders WHERE id > 5990 ORDER BY id DESC LIMIT 4",
+    "SELECT DISTINCT ON (quantity % 3, 2) id, gift FROM orders ORDER BY 2, quantity % 3, total, 1",
+    "SELECT DISTINCT ON (status) status FROM orders",
     "SELECT o FROM orders o WHERE id < 12",
     "SELECT row_to_json(e) ->> 'words' FROM edges e",
     "SELECT count(*) FROM paid_orders WHERE id < 1000",
