@@ -81,3 +81,42 @@ async def test_a_view_on_one_shard_sees_the_files(connect, new_database):
     )
     executor = await connect([dsn], files={"t": pa.table({"a": [2]})})
     assert await executor.fetchval("SELECT sum(a) FROM w") == 3
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+async def test_insert_goes_to_the_shards(connect, new_database, replicated):
+    dsns = [await new_database("CREATE TABLE t (a int PRIMARY KEY, b int)") for _ in range(2)]
+    placed = {"placements": [{"keys": {"t": "a"}, "method": "modulo"}]}
+    options = {"replicated": ["t"]} if replicated else placed
+    files = {"t": pa.table({"a": [1, 2], "b": [0, 0]})}
+    executor = await connect(dsns, files=files, writable=True, **options)
+    for sql in (
+        "INSERT INTO t VALUES (3), (4)",
+        "INSERT INTO t SELECT a + 4 FROM t WHERE a < 3",
+        "INSERT INTO t VALUES (3), (4) ON CONFLICT (a) DO UPDATE SET b = (SELECT min(a) FROM t)",
+    ):
+        assert (await executor.run(sql)).rowcount == 2
+    assert await executor.fetchrow("SELECT sum(a), sum(b) FROM t") == (21, 2)
+
+
+async def test_times_are_cast_as_an_insert_would(connect, new_database, session):
+    late = datetime.datetime(2024, 6, 30, 23, 30, 0, 600000)
+    zoned = late.replace(tzinfo=datetime.UTC)
+    cases = [
+        *((zoned, t) for t in ("date", "timestamp(0)", "time", "text", "char(40)")),
+        *((late, t) for t in ("time(0)", "varchar(30)", "timestamptz")),
+        *(([zoned, None], t) for t in ("date[]", "text[]")),
+        (late.time(), "text"),
+        (datetime.timedelta(hours=5), "text"),
+        ("Jan 2 2024", "date"),
+    ]
+    columns = ", ".join(f"c{n} {kind}" for n, (_, kind) in enumerate(cases))
+    dsn = await new_database(f"CREATE TABLE t ({columns})")
+    rows = pa.table({f"c{n}": [value, None] for n, (value, _) in enumerate(cases)})
+    files, settings = {"t": rows, "same": rows[:1]}, {"TimeZone": "Asia/Tokyo"}
+    executor = await connect([dsn], files=files, settings=settings, writable=True)
+    archived = await executor.fetch("TABLE t ORDER BY 1")
+    given = ", ".join(rows.column_names)
+    inserted = await executor.fetchrow(f"INSERT INTO t SELECT {given}::date FROM same RETURNING *")
+    assert archived == [inserted, (None,) * len(cases)]
+    assert inserted[0] == datetime.date(2024, 7, 1)

@@ -15,6 +15,7 @@ import pytest
 import asyncexec
 from asyncexec.nodes import IndexScan
 from asyncexec.storage.index import IndexWriter
+from asyncexec.values import types
 from tests.archives import file_stats, index
 from tests.minio import Minio
 from tests.support import first_column
@@ -192,6 +193,16 @@ async def test_a_failed_write_leaves_the_old_index(indexed, tmp_path, monkeypatc
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+async def test_only_a_killed_builds_draft_is_deleted(indexed, tmp_path):
+    path = (await index(indexed, "t", "k")).path
+    running = IndexWriter(indexed._shared.shards.store.sources["t"], path, types.INT8)
+    drafts = list(tmp_path.glob("*.tmp"))
+    (tmp_path / f"{os.path.basename(path)}.0123abcd.tmp").touch()
+    await index(indexed, "t", "k")
+    assert list(tmp_path.glob("*.tmp")) == drafts != []
+    running.discard()
+
+
 async def test_what_cannot_be_indexed(connect, dsns, tmp_path):
     (tmp_path / "c.csv").write_text("a\n1\n")
     pq.write_table(pa.table({"a": [[1]]}), tmp_path / "l.parquet")
@@ -233,11 +244,12 @@ async def test_in_an_object_store_behind_a_slow_link(connect, dsns, link, minio,
         "t": minio.url("bucket/archive", slow.port),
         "two": minio.url("bucket/arch*/*/[01].parquet", slow.port),
         "one": one,
+        "encoded": one | {"path": "s3://bucket/archive/year%3D2024/1.parquet"},
         "gone": minio.url("bucket/gone.parquet", slow.port),
         "locked": one | {"secret_key": "hunter2hunter2"},
     }
     executor = await connect(dsns[:1], files=files)
-    for table, rows in {"t": ROWS, "two": 4000, "one": 2000}.items():
+    for table, rows in {"t": ROWS, "two": 4000, "one": 2000, "encoded": 2000}.items():
         assert await executor.fetchval(f"SELECT count(n) FROM {table}") == rows
     for table in ("t", "one"):
         sql = f"SELECT n FROM {table} WHERE k BETWEEN 707 AND 712 ORDER BY 1"

@@ -31,6 +31,8 @@ _BY_SETTINGS = (*MOMENTS, Kind.TIME, Kind.INTERVAL)
 _MICROSECOND_DIGITS = 6
 _POSTGRES_EPOCH = POSTGRES_EPOCH_DAYS * MICROSECONDS_PER_DAY
 _VARLENA_HEADER = 4  # which the modifier of a character type counts
+# Text that starts with one of these marks is to be read as its type, and then cast.
+_MARKS = {Kind.TIMESTAMPTZ: 1, Kind.TIMESTAMP: 2, Kind.TIME: 3, Kind.INTERVAL: 4}
 
 
 class NeedsParsing(Exception):
@@ -51,6 +53,7 @@ class Target:
     in_utc: bool = False  # TimeZone is UTC, so a time with no zone needs no server
     settings: str = ""  # those by which a server reads a date or a time
     fitted_by_server: bool = False  # only a server knows what its modifier does
+    has_reading: bool = False  # what needs parsing goes through `reading`, and not a plain cast
 
     def convert(self, array: pa.Array, source: PgType) -> pa.Array:
         """`source` is the `stored_type` of its field."""
@@ -81,8 +84,37 @@ class Target:
     @property
     def signature(self) -> str:
         """Equal for targets that make the same of every value."""
-        zone = self.settings if self.type.kind in _BY_SETTINGS else ""
+        zone = self.settings if self.type.kind in (*_BY_SETTINGS, *STRINGS) else ""
         return f"{self.type.kind} {self.type.precision} {self.type.scale} {self.modifier} {zone}"
+
+    def reading(self, text: str, type_name: str) -> str:
+        """The SQL by which a server makes a value of the `text` of a `NeedsParsing`."""
+        brackets = "" if self.type.element is None else "[]"
+        cases = "".join(
+            f" WHEN {mark} THEN pg_catalog.substr({text}, 2)::pg_catalog.{kind.name.lower()}"
+            f"{brackets}::{type_name}"
+            for kind, mark in _MARKS.items()
+            if self._is_cast_by_server(kind)
+        )
+        plain = f"{text}::{type_name}"
+        return f"CASE pg_catalog.ascii({text}){cases} ELSE {plain} END" if cases else plain
+
+    def _is_cast_by_server(self, source: Kind) -> bool:
+        """Whether settings say what it becomes, and reading its text as the type would not do."""
+        kind = (self.type.element or self.type).kind
+        if not self.has_reading:
+            return False
+        if source is Kind.TIMESTAMPTZ and kind in (Kind.DATE, Kind.TIMESTAMP):
+            return not self.in_utc
+        if source in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ) and kind is Kind.TIME:
+            return True
+        return source in _MARKS and kind in STRINGS
+
+    def _for_server(self, vector: Vector) -> NeedsParsing:
+        texts = pa.array(to_texts(vector), pa.string())
+        if self._is_cast_by_server(kind := (vector.type.element or vector.type).kind):
+            texts = pc.binary_join_element_wise(chr(_MARKS[kind]), texts, "")
+        return NeedsParsing(texts)
 
     def is_identity(self, source: PgType | None) -> bool:
         """Whether it leaves every value as it is."""
@@ -116,6 +148,8 @@ class Target:
         if self.fitted_by_server or (self.type.element is not None and source.element is None):
             return True
         ours, theirs = ((t.element or t).kind for t in (self.type, source))
+        if self._is_cast_by_server(theirs):
+            return True
         if ours in STRINGS or (ours is theirs and ours is not Kind.NUMERIC):
             return False
         return not (
@@ -150,6 +184,8 @@ class Target:
             return self._parsed(array, target)
         if source.element is not None and target.element is not None:
             return self._array(vector, target)
+        if source.element is target.element and self._is_cast_by_server(source.kind):
+            raise self._for_server(vector)
         if (
             source.kind is kind
             and source.storage == target.storage
@@ -192,7 +228,7 @@ class Target:
         try:
             items = self._converted(Vector(vector.type.element, lists.flatten()), target.element)
         except NeedsParsing:
-            raise NeedsParsing(pa.array(to_texts(vector), pa.string())) from None
+            raise self._for_server(vector) from None
         return _arrays_of(items, lists, shapes, target)
 
     def _number(self, vector: Vector, target: PgType) -> pa.Array:
@@ -208,12 +244,12 @@ class Target:
 
     def _moment(self, vector: Vector, target: PgType) -> pa.Array:
         if not self.keeps_order(vector.type):
-            if vector.type.kind is Kind.TIMESTAMPTZ:
+            if vector.type.kind is Kind.TIMESTAMPTZ and not self.has_reading:
                 raise DataError(
                     f"it is timestamptz, which is cast to {target} only if TimeZone is UTC",
                     sqlstate="42804",
                 )
-            raise NeedsParsing(pa.array(to_texts(vector), pa.string()))
+            raise self._for_server(vector)
         array = vector.array
         if vector.type.kind is Kind.DATE:
             array = array.cast(types.TIMESTAMP.storage)

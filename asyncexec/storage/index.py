@@ -10,13 +10,15 @@ trailer    the lengths of those two, their CRC-32, the format version, and the m
 
 from __future__ import annotations
 
+import fcntl
+import glob
 import json
 import os
 import secrets
 import struct
 import zlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,6 +125,10 @@ class IndexWriter:
         self._fences: list[pa.Array] = []
         self.nbytes = 0
         self._file = source.filesystem.open_output_stream(self._draft, compression=None)
+        self._claim = ExitStack()
+        if source.is_local:
+            with suppress(OSError):  # not every file system has locks
+                self._claim.enter_context(_locked(self._draft))
 
     def add_page(self, page: pa.RecordBatch) -> None:
         data = _to_ipc(page)
@@ -153,8 +159,12 @@ class IndexWriter:
             with open(self._draft, "rb") as written:
                 os.fsync(written.fileno())
         self._source.filesystem.move(self._draft, self._path)
+        self._claim.close()
+        if self._source.is_local:
+            _delete_abandoned_drafts(self._path)
 
     def discard(self) -> None:
+        self._claim.close()
         with suppress(OSError, Error):
             self._file.close()
         with suppress(OSError):
@@ -163,6 +173,20 @@ class IndexWriter:
     def _write(self, data: bytes) -> None:
         self._file.write(data)
         self.nbytes += len(data)
+
+
+@contextmanager
+def _locked(path: str) -> Iterator[None]:
+    with open(path, "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def _delete_abandoned_drafts(path: str) -> None:
+    """Those of builds that were killed. One that is running has its draft locked."""
+    for draft in glob.glob(f"{glob.escape(path)}.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError), _locked(draft):
+            os.unlink(draft)
 
 
 def _intact(data: memoryview, crc: int) -> memoryview:

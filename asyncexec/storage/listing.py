@@ -10,7 +10,7 @@ import re
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -99,7 +99,7 @@ class Listing(NamedTuple):
 
 def list_files(source: FileSource) -> Listing:
     with reading(source, source.path):
-        folder, pattern, entries = _entries(source)
+        folder, pattern, entries = _literal_or_decoded(source)
         files, indexes, prefix = [], [], _index_prefix(pattern)
         for name, entry in sorted(entries.items()):
             if name.startswith(prefix) and name.endswith(_INDEX_SUFFIX):
@@ -182,9 +182,20 @@ def reading(source: FileSource, path: str) -> Iterator[None]:
         ) from None
 
 
-def _entries(source: FileSource) -> tuple[str, str, dict[str, _Entry]]:
+def _literal_or_decoded(source: FileSource) -> tuple[str, str, dict[str, _Entry]]:
+    """Some tools write an S3 key into a URL as it is, and others percent-encode it."""
+    if source.s3 is None or (decoded := unquote(source.path)) == source.path:
+        return _entries(source, source.path)
+    with suppress(FileNotFoundError):
+        folder, pattern, entries = _entries(source, source.path)
+        if any(_is_wanted(name, pattern) for name in entries):
+            return folder, pattern, entries
+    return _entries(source, decoded)
+
+
+def _entries(source: FileSource, path: str) -> tuple[str, str, dict[str, _Entry]]:
     """In one request where it can be: a file is found with its indexes, in its folder."""
-    path, parts = source.path, source.path.split("/")
+    parts = path.split("/")
     wild = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), None)
     while source.is_local and wild is not None and os.path.exists("/".join(parts[: wild + 1])):
         wild = next((n for n in range(wild + 1, len(parts)) if _WILDCARD.search(parts[n])), None)
@@ -209,8 +220,8 @@ def _entries(source: FileSource) -> tuple[str, str, dict[str, _Entry]]:
         return folder, _escaped(name), entries
     try:
         return path, "**", _list(source, path, recursive=True)
-    except OSError:
-        if not (entries := _beside(source, folder, name)):
+    except OSError as error:
+        if _is_unreachable(error) or not (entries := _beside(source, folder, name)):
             raise
         return folder, _escaped(name), entries
 
@@ -258,7 +269,7 @@ def _beside(source: FileSource, folder: str, name: str) -> dict[str, _Entry]:
     try:
         found = _list(source, folder, recursive=False)
     except OSError as error:
-        if "NETWORK_CONNECTION" in str(error):
+        if _is_unreachable(error):
             raise
         found = {}
     if name not in found:
@@ -268,6 +279,11 @@ def _beside(source: FileSource, folder: str, name: str) -> dict[str, _Entry]:
         return {}
     prefix = _index_prefix(_escaped(name))
     return {n: entry for n, entry in found.items() if n == name or n.startswith(prefix)}
+
+
+def _is_unreachable(error: OSError) -> bool:
+    """Then another request would only take as long again."""
+    return "NETWORK_CONNECTION" in str(error)
 
 
 def _list(source: FileSource, folder: str, *, recursive: bool) -> dict[str, _Entry]:

@@ -35,7 +35,8 @@ _QUERY = re.compile(r"\?(?=\w+=)")
 # A secret key may hold a slash, which a bucket's name cannot, nor a colon.
 _KEYS = re.compile(r"([^/:@]+):([^@]*)@(.*)", re.DOTALL)
 _IGNORED_IN_URLS = ("allow_bucket_creation", "allow_bucket_deletion")
-_SILENCE_SECONDS = 30
+# For each of three attempts. Nothing can interrupt a request, and Python waits for it at exit.
+_SILENCE_SECONDS = 10
 
 
 @dataclass(frozen=True, eq=False)

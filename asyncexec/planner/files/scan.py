@@ -133,6 +133,7 @@ async def _targets(
             context.catalog.shards.conventions.in_utc,
             _reading_settings(context),
             by_server,
+            has_reading=True,
         )
     return targets
 
@@ -178,11 +179,13 @@ def _fitting(context: Context, source: TableSource, targets: dict[str, Target]) 
     for number, name in enumerate(parsed):
         writer.arguments[InputColumn(number, 0)] = types.array_of(types.TEXT)
         pg_type = context.carried_type(targets[name].type, shard)
-        value = f"unnest(${number + 1}::text[])::{writer.type_name(pg_type, shard)}"
+        value = targets[name].reading(f"c{number}", writer.type_name(pg_type, shard))
         fitter = _fitter(pg_type) if targets[name].fitted_by_server else None
         values.append(fitter.format(value, targets[name].modifier) if fitter else value)
     columns = tuple(Column(name, targets[name].type) for name in parsed)
-    parser = context.scan(f"SELECT {', '.join(values)}", writer, shard, columns, evaluates=True)
+    texts = ", ".join(f"unnest(${n + 1}::text[]) AS c{n}" for n in range(len(parsed)))
+    sql = f"SELECT {', '.join(values)} FROM (SELECT {texts}) texts"
+    parser = context.scan(sql, writer, shard, columns, evaluates=True)
     return replace(fitting, parser=parser, parsed=parsed)
 
 
