@@ -23,6 +23,13 @@ FROM (SELECT unnest('{4713-11-25 00:00Z BC, 0001-12-31 23:59:59Z BC, 0001-01-01 
       UNION ALL SELECT timestamptz '2024-03-31 01:00Z' + generate_series(-2, 1) * interval '0.5 s'
 ) AS moments(t) ORDER BY 1
 """
+WHOLE_SECONDS = """
+SELECT nullif(t, '1969-12-31 00:00Z') AS zoned, t::timestamp AS naive, t::date AS day,
+       md5(extract(epoch FROM t)::text)::uuid AS reference,
+       nullif(extract(hour FROM t), 3) > 9 AS late
+FROM generate_series('1969-12-31 00:00Z'::timestamptz, '1970-05-01 00:00Z', '59 min 59 s') t
+ORDER BY t
+"""
 INTERVALS = """
 SELECT make_interval(months => m, days => d) + s * interval '1 s' AS span
 FROM unnest('{0,1,-1,12,-12,14,-25}'::int[]) m, unnest('{0,1,-1,40}'::int[]) d,
@@ -66,6 +73,7 @@ CASES = [
     ("SELECT * FROM orders ORDER BY id LIMIT 50 OFFSET 7", {"TimeZone": "Asia/Tokyo"}),
     ("SELECT * FROM edges ORDER BY id", {"TimeZone": "America/St_Johns"}),
     *((MOMENTS, {"TimeZone": zone}) for zone in ZONES),
+    *((WHOLE_SECONDS, {"TimeZone": zone}) for zone in ("UTC", "-3.5", "America/New_York")),
     *(
         (MOMENTS, {"DateStyle": style, "TimeZone": "Europe/Berlin"})
         for style in ("SQL, MDY", "sql,dmy", "German", "Postgres, MDY", "Postgres, DMY")

@@ -97,12 +97,18 @@ def row_count(running: Run) -> str:
 async def deliver(running: Run, writer: Writer, styles: Styles) -> None:
     """Writes nothing unless the statement gives rows. The loop reads on while a thread writes."""
     with closing(DaemonThread()) as thread:
-        async with running.stream:
-            async for batch in running.batches():
-                if running.gives_rows:
-                    await thread.run(writer.write, batch, styles.current)
+        try:
+            async with running.stream:
+                async for batch in running.batches():
+                    if running.gives_rows:
+                        thread.start(writer.write, batch, styles.current)
+                        await thread.catch_up(leaving=1)  # so it never waits for the loop's turn
+        except Error:
+            await thread.catch_up()  # the rows that came before the error
+            raise
         if running.gives_rows:
-            await thread.run(writer.finish)
+            thread.start(writer.finish)
+        await thread.catch_up()
 
 
 def table_writer(destination: Destination, max_rows: int | None, *, expanded: bool) -> Writer:

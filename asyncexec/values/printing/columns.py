@@ -2,16 +2,16 @@
 
 import binascii
 import re
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from asyncexec.values import arrays, buffers, decimals
 from asyncexec.values.batch import Vector
 from asyncexec.values.printing import moments
+from asyncexec.values.printing.fixed import Part, side_by_side
 from asyncexec.values.printing.floats import print_floats
 from asyncexec.values.printing.intervals import print_interval
 from asyncexec.values.printing.patching import one_by_one
@@ -23,9 +23,7 @@ _ESCAPED_BYTES = [
     "\\\\" if byte == ord("\\") else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
     for byte in range(256)
 ]
-_UUID_DIGITS = 32
-_UUID_CHARS = 36
-_UUID_GROUPS = ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32))
+_BOOLEANS = np.frombuffer(b"ft", "V1")
 
 
 def printed(vector: Vector, style: Style) -> pa.Array:
@@ -35,7 +33,7 @@ def printed(vector: Vector, style: Style) -> pa.Array:
         return pa.nulls(len(array), pa.string())
     match pg_type.kind:
         case Kind.BOOL:
-            return pa.array(["f", "t"]).take(array.cast(pa.int8()))
+            return side_by_side([_BOOLEANS.take(buffers.is_true(array).view(np.uint8))], array)
         case Kind.FLOAT4 | Kind.FLOAT8:
             return print_floats(array, style.extra_float_digits)
         case Kind.DECIMAL:
@@ -72,16 +70,14 @@ def text_bytes(texts: pa.Array) -> pa.Buffer:
 
 
 def print_uuids(array: pa.Array) -> pa.Array:
-    raw = buffers.numbers(array, buffers.DECIMAL_WORDS).view(np.uint8)
-    digits = np.frombuffer(binascii.hexlify(raw.data), np.uint8).reshape(-1, _UUID_DIGITS)
-    chars = np.full((len(array), _UUID_CHARS), ord("-"), np.uint8)
-    for dashes, (start, end) in enumerate(_UUID_GROUPS):
-        chars[:, start + dashes : end + dashes] = digits[:, start:end]
-    offsets = np.arange(0, chars.size + 1, _UUID_CHARS, dtype=np.int32)
-    validity = pc.is_valid(array).buffers()[1] if array.null_count else None
-    return pa.StringArray.from_buffers(
-        len(array), pa.py_buffer(offsets), pa.py_buffer(chars), validity
-    )
+    pairs = buffers.numbers(array, buffers.DECIMAL_WORDS).view(">u2").reshape(-1, 8)
+    a, b, c, d, e, f, g, h = _hex_of_pairs().take(pairs).T
+    return side_by_side([a, b, b"-", c, b"-", d, b"-", e, b"-", f, g, h], array)
+
+
+@cache
+def _hex_of_pairs() -> Part:
+    return np.frombuffer(binascii.hexlify(np.arange(1 << 16, dtype=">u2").data), np.uint32)
 
 
 def _array(items: list[Any] | None, dimensions: arrays.Dimensions) -> str | None:

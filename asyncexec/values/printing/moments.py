@@ -1,7 +1,7 @@
 """Dates, times and timestamps as text, in each DateStyle."""
 
 import datetime
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 
 from asyncexec.values import buffers
 from asyncexec.values.printing import zones
+from asyncexec.values.printing.fixed import Part, as_part, side_by_side
 from asyncexec.values.printing.patching import one_by_one, patched
 from asyncexec.values.printing.style import XSD, Style
 from asyncexec.values.types import INT32_RANGE, INT64_RANGE, MICROSECONDS_PER_DAY
 
 MICROSECONDS_PER_SECOND = 1_000_000
 
+_SECONDS_PER_DAY = 86_400
 _DAYS_PER_400_YEARS = 146_097
 _EPOCH = datetime.date(1970, 1, 1)
 # Arrow prints these as PostgreSQL does, in any zone.
@@ -27,7 +29,7 @@ _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 def print_dates(array: pa.Array, style: Style) -> pa.Array:
     days = buffers.numbers(array, np.int32)
     unusual = _is_unusual(days, style)
-    texts = _cast(np.where(unusual, 0, days), pa.date32(), array)
+    texts = side_by_side([_iso_dates(np.where(unusual, 0, days))], array)
     return patched(texts, unusual, days, partial(_date, style=style))
 
 
@@ -42,19 +44,17 @@ def print_timestamps(array: pa.Array, style: Style, *, zoned: bool) -> pa.Array:
     unusual = _is_unusual(moments // MICROSECONDS_PER_DAY, style)
     local = np.where(unusual, 0, moments)
     zone = zones.find_zone(style.time_zone) if zoned else None
-    if zone is not None:
+    if zone is None:
+        texts = _iso_timestamps(local, b"", style, array)
+    else:
         offsets = zones.offsets(zone, local // MICROSECONDS_PER_SECOND)
         local += offsets * MICROSECONDS_PER_SECOND
-    seconds = local // MICROSECONDS_PER_SECOND
-    if (seconds * MICROSECONDS_PER_SECOND == local).all():
-        texts = _cast(seconds, pa.timestamp("s"), array)
-    else:
-        texts = _trim_fraction(_cast(local, pa.timestamp("us"), array))
-    if style.dates == XSD:
-        texts = pc.binary_replace_slice(texts, 10, 11, "T")
-    if zone is not None:
-        suffixes = one_by_one(pa.array(offsets), partial(_offset, style=style))
-        texts = pc.binary_join_element_wise(texts, suffixes, "")
+        if offsets.min() == offsets.max():
+            texts = _iso_timestamps(local, _offset(int(offsets[0]), style).encode(), style, array)
+        else:
+            suffixes = one_by_one(pa.array(offsets), partial(_offset, style=style))
+            texts = _iso_timestamps(local, b"", style, array)
+            texts = pc.binary_join_element_wise(texts, suffixes, "")
     return patched(texts, unusual, moments, partial(_timestamp, style=style, zone=zone))
 
 
@@ -72,6 +72,41 @@ def in_seconds(microseconds: int, digits: int = 1) -> str:
 def _is_unusual(days: np.ndarray, style: Style) -> buffers.Mask:
     mask: buffers.Mask = (days < _FIRST_DAY) | (days > _LAST_DAY)
     return mask | (style.dates not in ("ISO", XSD))
+
+
+def _iso_timestamps(local: np.ndarray, suffix: bytes, style: Style, nulls_of: pa.Array) -> pa.Array:
+    seconds = local // MICROSECONDS_PER_SECOND
+    fractions = local - seconds * MICROSECONDS_PER_SECOND
+    days = seconds // _SECONDS_PER_DAY
+    times = _clocks().take(seconds - days * _SECONDS_PER_DAY)
+    parts: list[Part | bytes] = [_iso_dates(days), b"T" if style.dates == XSD else b" ", times]
+    if not fractions.any():
+        return side_by_side([*parts, suffix], nulls_of)
+    thousands = fractions // 1000
+    parts += [b".", _thousand().take(thousands), _thousand().take(fractions - thousands * 1000)]
+    texts = _trim_fraction(side_by_side(parts, nulls_of))
+    return pc.binary_join_element_wise(texts, suffix.decode(), "") if suffix else texts
+
+
+def _iso_dates(days: np.ndarray) -> Part:
+    """Days that lie close together are printed once each."""
+    first, last = int(days.min()), int(days.max())
+    if last - first >= len(days):
+        return as_part(pa.array(days.astype(np.int32), pa.date32()).cast(pa.string()))
+    each = pa.array(np.arange(first, last + 1, dtype=np.int32), pa.date32())
+    texts: Part = as_part(each.cast(pa.string())).take(days - first)
+    return texts
+
+
+@cache
+def _clocks() -> np.ndarray:
+    seconds = pa.array(np.arange(_SECONDS_PER_DAY, dtype=np.int32), pa.time32("s"))
+    return as_part(seconds.cast(pa.string()))
+
+
+@cache
+def _thousand() -> np.ndarray:
+    return as_part(pa.array([f"{number:03}" for number in range(1000)]))
 
 
 def _cast(numbers: np.ndarray, as_type: pa.DataType, nulls_of: pa.Array) -> pa.Array:
