@@ -111,7 +111,7 @@ def test_options_say_what_cannot_be_found(content, options):
         (CLEAN.encode("cp1252"), "line 2: 0xeb is not valid UTF-8.*option encoding"),
         (CLEAN.encode() + b"4,\xc3", "line 6: it ends inside a UTF-8 character"),
         ("a,b\n".encode("utf-16-le"), "zero byte.*utf-16-le"),
-        (gzip.compress(b"a,b"), "compressed with gzip"),
+        (gzip.compress(b"a,b", mtime=0), "compressed with gzip"),
         (CLEAN + '4,"Bo', "line 6: a quote is never closed.*truncated"),
         ('a,"b\n1,2\n', "line 1: a quote is never closed"),
         ('a,b\n1,"x\n2,"y"\n', "line 2: a quote is not closed at the end of its field"),

@@ -38,7 +38,7 @@ def shards_read(result):
         ("SELECT id % $1, count(*) FROM customers WHERE tier = $2 GROUP BY id % $1", [3, "pro"]),
         (
             "SELECT max(placed) > $1, $2::bytea FROM orders",
-            [datetime.datetime.now(datetime.UTC), b"\0"],
+            [datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC), b"\0"],
         ),
         ("SELECT count(*) FROM orders JOIN products p ON p.id = product_id AND price > $1", [50]),
         (
