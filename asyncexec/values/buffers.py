@@ -18,6 +18,11 @@ def valid(array: pa.Array) -> Mask:
     return mask
 
 
+def validity(array: pa.Array) -> pa.Buffer | None:
+    """A bitmap for a new array with the same NULLs, even if this one is a slice."""
+    return array.is_valid().buffers()[1] if array.null_count else None
+
+
 def is_true(array: pa.Array) -> Mask:
     mask: Mask = (array.fill_null(False) if array.null_count else array).to_numpy(False)
     return mask
@@ -37,8 +42,7 @@ def numbers(array: pa.Array, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
 
 def from_numbers(values: npt.NDArray[Any], as_type: pa.DataType, nulls_of: pa.Array) -> pa.Array:
     data = pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))
-    validity = nulls_of.is_valid().buffers()[1] if nulls_of.null_count else None
-    return pa.Array.from_buffers(as_type, len(values), [validity, data])
+    return pa.Array.from_buffers(as_type, len(values), [validity(nulls_of), data])
 
 
 def list_of(items: pa.Array, lengths_of: pa.Array) -> pa.Array:

@@ -7,6 +7,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from asyncexec.values.buffers import validity
+
 Part = npt.NDArray[Any]  # one item of ASCII for each row, all of one length
 
 
@@ -21,12 +23,12 @@ def side_by_side(parts: Sequence[Part | bytes], nulls_of: pa.Array) -> pa.Array:
     for name, array in zip(rows.dtype.names or (), arrays, strict=True):
         rows[name] = array
     offsets = np.arange(0, rows.nbytes + 1, rows.itemsize, dtype=np.int32)
-    validity = nulls_of.is_valid().buffers()[1] if nulls_of.null_count else None
     data = pa.py_buffer(rows.view(np.uint8))
-    return pa.StringArray.from_buffers(len(rows), pa.py_buffer(offsets), data, validity)
+    return pa.StringArray.from_buffers(len(rows), pa.py_buffer(offsets), data, validity(nulls_of))
 
 
-def as_part(texts: pa.Array) -> Part:
-    """Of new texts that all have one length."""
+def as_part(values: pa.Array) -> Part:
+    """Of new values whose texts all have one length."""
+    texts = values.cast(pa.string())
     width = len(texts[0].as_py())
     return np.frombuffer(texts.buffers()[2], f"V{width}", len(texts))

@@ -16,7 +16,6 @@ from asyncexec.values.types import INT32_RANGE, INT64_RANGE, MICROSECONDS_PER_DA
 
 MICROSECONDS_PER_SECOND = 1_000_000
 
-_SECONDS_PER_DAY = 86_400
 _DAYS_PER_400_YEARS = 146_097
 _EPOCH = datetime.date(1970, 1, 1)
 # Arrow prints these as PostgreSQL does, in any zone.
@@ -35,7 +34,8 @@ def print_dates(array: pa.Array, style: Style) -> pa.Array:
 
 def print_times(array: pa.Array) -> pa.Array:
     times = buffers.numbers(array, np.int64)
-    texts = _trim_fraction(_cast(times % MICROSECONDS_PER_DAY, pa.time64("us"), array))
+    within_a_day = buffers.from_numbers(times % MICROSECONDS_PER_DAY, pa.time64("us"), array)
+    texts = _trim_fraction(within_a_day.cast(pa.string()))
     return patched(texts, times == MICROSECONDS_PER_DAY, times, clock)
 
 
@@ -77,8 +77,8 @@ def _is_unusual(days: np.ndarray, style: Style) -> buffers.Mask:
 def _iso_timestamps(local: np.ndarray, suffix: bytes, style: Style, nulls_of: pa.Array) -> pa.Array:
     seconds = local // MICROSECONDS_PER_SECOND
     fractions = local - seconds * MICROSECONDS_PER_SECOND
-    days = seconds // _SECONDS_PER_DAY
-    times = _clocks().take(seconds - days * _SECONDS_PER_DAY)
+    days = seconds // zones.SECONDS_PER_DAY
+    times = _clocks().take(seconds - days * zones.SECONDS_PER_DAY)
     parts: list[Part | bytes] = [_iso_dates(days), b"T" if style.dates == XSD else b" ", times]
     if not fractions.any():
         return side_by_side([*parts, suffix], nulls_of)
@@ -92,25 +92,21 @@ def _iso_dates(days: np.ndarray) -> Part:
     """Days that lie close together are printed once each."""
     first, last = int(days.min()), int(days.max())
     if last - first >= len(days):
-        return as_part(pa.array(days.astype(np.int32), pa.date32()).cast(pa.string()))
+        return as_part(pa.array(days.astype(np.int32), pa.date32()))
     each = pa.array(np.arange(first, last + 1, dtype=np.int32), pa.date32())
-    texts: Part = as_part(each.cast(pa.string())).take(days - first)
+    texts: Part = as_part(each).take(days - first)
     return texts
 
 
 @cache
 def _clocks() -> np.ndarray:
-    seconds = pa.array(np.arange(_SECONDS_PER_DAY, dtype=np.int32), pa.time32("s"))
-    return as_part(seconds.cast(pa.string()))
+    seconds = pa.array(np.arange(zones.SECONDS_PER_DAY, dtype=np.int32), pa.time32("s"))
+    return as_part(seconds)
 
 
 @cache
 def _thousand() -> np.ndarray:
     return as_part(pa.array([f"{number:03}" for number in range(1000)]))
-
-
-def _cast(numbers: np.ndarray, as_type: pa.DataType, nulls_of: pa.Array) -> pa.Array:
-    return buffers.from_numbers(numbers, as_type, nulls_of).cast(pa.string())
 
 
 def _trim_fraction(texts: pa.Array) -> pa.Array:

@@ -11,8 +11,9 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import numpy as np
 import numpy.typing as npt
 
-_SECONDS_PER_DAY = 86_400
-_SECONDS_PER_400_YEARS = 146_097 * _SECONDS_PER_DAY
+SECONDS_PER_DAY = 86_400
+
+_SECONDS_PER_400_YEARS = 146_097 * SECONDS_PER_DAY
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _FIXED = re.compile(r"<?([^>]*(?=>)|[A-Za-z]*)>?([-+]?)(\d+)(?::(\d+))?(?::(\d+))?")
 _DEFAULT_DAYLIGHT_RULE = ",M3.2.0,M11.1.0"
@@ -51,7 +52,7 @@ def offsets(zone: datetime.tzinfo, seconds: npt.NDArray[np.int64]) -> npt.NDArra
     """Looks up the ends of each day, and single moments only on a day when the clocks change."""
     if (fixed := zone.utcoffset(None)) is not None:
         return np.full(len(seconds), int(fixed.total_seconds()))
-    days, places = np.unique(seconds // _SECONDS_PER_DAY, return_inverse=True)
+    days, places = np.unique(seconds // SECONDS_PER_DAY, return_inverse=True)
     first, last = (
         np.array([_offset_at_midnight(zone, day) for day in ends.tolist()], np.int64)[places]
         for ends in (days, days + 1)
@@ -63,4 +64,4 @@ def offsets(zone: datetime.tzinfo, seconds: npt.NDArray[np.int64]) -> npt.NDArra
 
 @lru_cache(maxsize=1 << 15)
 def _offset_at_midnight(zone: datetime.tzinfo, day: int) -> int:
-    return local_time(zone, day * _SECONDS_PER_DAY)[0]
+    return local_time(zone, day * SECONDS_PER_DAY)[0]
