@@ -193,7 +193,9 @@ async def test_cancelling_at_random_moments_harms_no_later_query(connect, server
     await server.assert_nothing_left()
 
 
-async def test_a_silent_link_cannot_hang_the_clean_up(connect, link, dsns):
+async def test_a_silent_link_cannot_hang_the_clean_up(connect, link, dsns, monkeypatch):
+    # The clean-up must end unaided, and it lasts about as long as a checkup waits to start.
+    monkeypatch.setattr("asyncexec.postgres.endpoint._QUIET_SECONDS", 60)
     wire = await link(dsns[0])
     executor = await connect([wire.dsn], pool_size=1)
     await executor.run(series(1, 1))
