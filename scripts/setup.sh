@@ -59,6 +59,8 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
   "$python" -m venv .venv
 fi
+# The pip that Python brings is slow to resolve the extras' many packages.
+[ -z "${1:-}" ] || .venv/bin/pip install --quiet --upgrade pip
 .venv/bin/pip install --quiet --editable ".${1:+[$1]}"
 # As a plain install would. Where Python may not write bytecode, each start would compile it all.
 .venv/bin/python -m compileall -q asyncexec
