@@ -68,7 +68,7 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("dask", "nodes", "sync", "testing"):
+        if name in ("dask", "nodes", "server", "sync", "testing"):
             return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

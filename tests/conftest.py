@@ -16,6 +16,7 @@ from tests.support.corpus import SCHEMA, keep_shard
 from tests.support.fleet import BY_K, Fleet, T
 from tests.support.servers import Oracle, Server, spool_files
 from tests.support.shop import OPTIONS, TABLES, Shop
+from tests.support.soak import SOAKING
 from tests.support.sql import RULES, turn_off_everywhere
 
 LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.new_event_loop}
@@ -39,6 +40,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_loops: run on uvloop and on the standard loop")
     config.addinivalue_line("markers", "needs_rule(name): skipped by --without=name")
+    config.addinivalue_line("markers", "clients: slow, so left to `make test-clients`")
     gc.set_threshold(GC_ALLOCATIONS)
     if config.option.without:
         turn_off_everywhere(*config.option.without)
@@ -48,6 +50,12 @@ def pytest_configure(config):
     if "TMPDIR" not in os.environ and os.access(IN_MEMORY, os.W_OK):
         if shutil.disk_usage(IN_MEMORY).free > ROOM_BYTES:
             os.environ["TMPDIR"] = tempfile.tempdir = IN_MEMORY
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (SOAKING or config.option.markexpr):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("clients")])
+        items[:] = [item for item in items if not item.get_closest_marker("clients")]
 
 
 def pytest_runtest_setup(item):
@@ -120,6 +128,18 @@ def connect(resources, dsns):
 
     async def opened(shards=None, **options):
         return await resources.enter_async_context(asyncexec.connect(shards or dsns, **options))
+
+    return opened
+
+
+@pytest.fixture
+def serve(resources):
+    """`await serve(executor, **options)` gives a running server, whose `dsn` clients can use."""
+
+    async def opened(executor, **options):
+        return await resources.enter_async_context(
+            asyncexec.server.serve(executor, **{"port": 0} | options)
+        )
 
     return opened
 

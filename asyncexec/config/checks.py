@@ -1,5 +1,6 @@
 """Checks of single values in the configuration."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -31,6 +32,16 @@ def seconds(name: str, value: object) -> float:
     ):
         raise ConfigurationError(f"{name} must be above zero and at most {MAX_SECONDS} seconds")
     return float(value)
+
+
+def whole_number(least: int, most: float = math.inf) -> Callable[[str, object], int]:
+    def check(name: str, value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise ConfigurationError(f"{name} must be a whole number {bounds}, not {value!r}")
+        return value
+
+    return check
 
 
 def byte_count(name: str, value: object) -> int:

@@ -1,12 +1,19 @@
 """The options of `connect`, checked."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from asyncexec.config.checks import byte_count, flag, is_storable, names, read_dsn, seconds
+from asyncexec.config.checks import (
+    byte_count,
+    flag,
+    is_storable,
+    names,
+    read_dsn,
+    seconds,
+    whole_number,
+)
 from asyncexec.config.discovery import ShardSearch, read_searches
 from asyncexec.config.files import read_files
 from asyncexec.config.placement.placements import Placement
@@ -78,16 +85,6 @@ class Options:
         return cls(**read)
 
 
-def _whole_number(least: int, most: float = math.inf) -> Callable[[str, object], int]:
-    def check(name: str, value: object) -> int:
-        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise ConfigurationError(f"{name} must be a whole number {bounds}, not {value!r}")
-        return value
-
-    return check
-
-
 def _settings(name: str, value: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(value, Mapping):
         raise ConfigurationError(
@@ -115,15 +112,15 @@ def _evaluator(name: str, value: object) -> object:
 
 
 _CHECKS: dict[str, Callable[[str, object], Any]] = {
-    "pool_size": _whole_number(1),
-    "fetch_size": _whole_number(1, MAX_FETCH_SIZE),
-    "prefetch": _whole_number(0, MAX_PREFETCH),
+    "pool_size": whole_number(1),
+    "fetch_size": whole_number(1, MAX_FETCH_SIZE),
+    "prefetch": whole_number(0, MAX_PREFETCH),
     "memory_limit": byte_count,
     "total_memory_limit": byte_count,
     "timeout": seconds,
     "connect_timeout": seconds,
     "idle_timeout": seconds,
-    "host_connections": _whole_number(1),
+    "host_connections": whole_number(1),
     "hedge": lambda name, value: value if isinstance(value, bool) else seconds(name, value),
     "settings": _settings,
     "writable": flag,

@@ -1,0 +1,1 @@
+"""Obeys a client's messages as a PostgreSQL backend would. Read `backend.py` first."""

@@ -1,0 +1,149 @@
+"""Reads the messages that a client sends. None of their contents can be trusted."""
+
+import struct
+from typing import NamedTuple
+
+from asyncexec.errors import DataError, Error
+
+QUERY, PARSE, BIND, DESCRIBE, EXECUTE, CLOSE, FLUSH, SYNC, TERMINATE = b"QPBDECHSX"
+FUNCTION_CALL, PASSWORD, COPY_DATA, COPY_DONE, COPY_FAIL = b"Fpdcf"
+STATEMENT, PORTAL = b"SP"  # what Describe and Close are about
+
+_INT16, _INT32 = struct.Struct("!H"), struct.Struct("!i")
+
+
+class ProtocolViolation(Error):
+    """A client has sent what the protocol does not allow."""
+
+    default_code = "08P01"
+
+
+class Parse(NamedTuple):
+    name: str
+    sql: str
+    parameter_oids: tuple[int, ...]  # there may be fewer than parameters; 0 leaves one open
+
+
+class Bind(NamedTuple):
+    portal: str
+    statement: str
+    values: list[bytes | None]
+    in_binary: tuple[bool, ...]  # for each value
+    result_formats: tuple[bool, ...]  # none, one for all the columns, or one for each
+
+
+class Execute(NamedTuple):
+    portal: str
+    max_rows: int  # 0 for all
+
+
+class Target(NamedTuple):
+    """What Describe or Close is about."""
+
+    is_portal: bool
+    name: str
+
+
+class Fields:
+    """Takes a message's fields one after another."""
+
+    __slots__ = ("_at", "_body")
+
+    def __init__(self, body: bytes) -> None:
+        self._body, self._at = body, 0
+
+    @property
+    def remain(self) -> bool:
+        return self._at < len(self._body)
+
+    def take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if size < 0 or self._at > len(self._body):
+            raise ProtocolViolation("insufficient data left in message")
+        return self._body[start : self._at]
+
+    def count(self) -> int:
+        return int(_INT16.unpack(self.take(2))[0])
+
+    def int32(self) -> int:
+        return int(_INT32.unpack(self.take(4))[0])
+
+    def text(self) -> str:
+        if (end := self._body.find(0, self._at)) < 0:
+            raise ProtocolViolation("invalid string in message")
+        raw, self._at = self._body[self._at : end], end + 1
+        try:
+            return raw.decode()
+        except UnicodeDecodeError as error:
+            message = f'invalid byte sequence for encoding "UTF8": {raw[error.start]:#04x}'
+            raise DataError(message, sqlstate="22021") from None
+
+    def value(self) -> bytes | None:
+        return None if (size := self.int32()) == -1 else self.take(size)
+
+    def formats(self) -> tuple[bool, ...]:
+        count = self.count()
+        codes = struct.unpack(f"!{count}H", self.take(2 * count))
+        if codes and max(codes) > 1:
+            raise DataError(f"unsupported format code: {max(codes)}", sqlstate="22023")
+        return tuple(map(bool, codes))
+
+    def end(self) -> None:
+        if self.remain:
+            raise ProtocolViolation("invalid message format")
+
+
+def read_text(body: bytes) -> str:
+    """Of Query or CopyFail."""
+    fields = Fields(body)
+    text = fields.text()
+    fields.end()
+    return text
+
+
+def read_parse(body: bytes) -> Parse:
+    fields = Fields(body)
+    name, sql, count = fields.text(), fields.text(), fields.count()
+    oids = struct.unpack(f"!{count}I", fields.take(4 * count))
+    fields.end()
+    return Parse(name, sql, oids)
+
+
+def read_bind(body: bytes) -> Bind:
+    fields = Fields(body)
+    portal, statement, formats = fields.text(), fields.text(), fields.formats()
+    values = [fields.value() for _ in range(fields.count())]
+    if len(formats) <= 1:
+        formats = (formats or (False,)) * len(values)
+    elif len(formats) != len(values):
+        raise ProtocolViolation(
+            f"bind message has {len(formats)} parameter formats but {len(values)} parameters"
+        )
+    result_formats = fields.formats()
+    fields.end()
+    return Bind(portal, statement, values, formats, result_formats)
+
+
+def read_execute(body: bytes) -> Execute:
+    fields = Fields(body)
+    portal, max_rows = fields.text(), fields.int32()
+    fields.end()
+    return Execute(portal, max(max_rows, 0))
+
+
+def read_target(body: bytes) -> Target:
+    fields = Fields(body)
+    (kind,), name = fields.take(1), fields.text()
+    fields.end()
+    if kind not in (STATEMENT, PORTAL):
+        raise ProtocolViolation(f"invalid message subtype {kind}")
+    return Target(kind == PORTAL, name)
+
+
+def read_parameters(fields: Fields) -> dict[str, str]:
+    """Those of a start-up message."""
+    parameters = {}
+    while name := fields.text():
+        parameters[name] = fields.text()
+    fields.end()
+    return parameters

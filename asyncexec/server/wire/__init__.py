@@ -1,0 +1,1 @@
+"""Values and their types, as a client sends and expects them."""
