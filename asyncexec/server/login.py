@@ -94,11 +94,14 @@ async def authenticate(
     verifier = credentials.verifier(startup.user)
     try:
         exchange = ScramMechanism(mechanism).make_server(lambda _: verifier, binding)
-        exchange.set_client_first((first.value() or b"").decode())
+        # libpq gives no name here, which scramp refuses. The proof is of what was really sent.
+        flag, identity, bare = (first.value() or b"").decode().split(",", 2)
+        exchange.set_client_first(f"{flag},{identity},n=any,{bare.partition(',')[2]}")
+        exchange.client_first_bare = bare
         stream.send(replies.authentication(_SASL_CONTINUE, exchange.get_server_first().encode()))
         exchange.set_client_final((await _answer(stream)).decode())
         stream.send(replies.authentication(_SASL_FINAL, exchange.get_server_final().encode()))
-    except (ScramException, UnicodeDecodeError):
+    except (ScramException, ValueError):
         message = f'password authentication failed for user "{startup.user}"'
         raise Error(message, sqlstate="28P01") from None
     stream.send(replies.authentication(_OK))
