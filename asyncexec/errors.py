@@ -22,10 +22,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import Enum
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 _MAX_SHOWN_SQL_CHARS = 2000
 _MAX_LISTED_NAMES = 12
+#: An ErrorResponse's fields that an error keeps as they came, with asyncpg's names for them.
+SERVER_FIELDS = {
+    "S": "severity",
+    "V": "severity_en",
+    "p": "internal_position",
+    "q": "internal_query",
+    "W": "context",
+    "s": "schema_name",
+    "t": "table_name",
+    "c": "column_name",
+    "d": "data_type_name",
+    "n": "constraint_name",
+    "F": "server_source_filename",
+    "L": "server_source_line",
+    "R": "server_source_function",
+}
 
 
 class Term(Enum):
@@ -112,9 +128,26 @@ class Error(Exception):
 
     `sqlstate` is set when PostgreSQL raised the error or would have. `shard` and `sql` are set
     when it came from a shard. `message` and `hint` are `summary` and `advice` in Python's words.
+    `fields` are those of `SERVER_FIELDS`, by name.
     """
 
     default_code: ClassVar[str] = "XX000"
+
+    query: str | None = None  # the caller's statement, wherever the error arose
+    shard_sql: str | None = None  # what the shard was sent for it
+    severity: str = "ERROR"
+    severity_en: str = "ERROR"
+    internal_position: str | None = None
+    internal_query: str | None = None
+    context: str | None = None
+    schema_name: str | None = None
+    table_name: str | None = None
+    column_name: str | None = None
+    data_type_name: str | None = None
+    constraint_name: str | None = None
+    server_source_filename: str | None = None
+    server_source_line: str | None = None
+    server_source_function: str | None = None
 
     def __init__(
         self,
@@ -126,6 +159,7 @@ class Error(Exception):
         detail: str | None = None,
         hint: str | Phrase | None = None,
         position: int | None = None,
+        **fields: str | None,
     ) -> None:
         super().__init__(str(message))
         self.summary = Phrase(message)
@@ -135,6 +169,25 @@ class Error(Exception):
         self.sql = sql
         self.detail = detail
         self.position = position  # in characters of `sql`, from 1
+        for name, value in fields.items():
+            if name not in SERVER_FIELDS.values():
+                raise TypeError(f"an error has no field {name!r}")
+            setattr(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (type(self), self.args), self.__dict__
+
+    def response_fields(self) -> dict[str, str]:
+        """As an ErrorResponse has them, by their letters."""
+        own = {"C": self.code, "M": self.message, "D": self.detail, "H": self.hint}
+        fields = {letter: getattr(self, name) for letter, name in SERVER_FIELDS.items()}
+        fields |= own | {"P": self.position}
+        return {letter: str(value) for letter, value in fields.items() if value is not None}
+
+    def as_dict(self) -> dict[str, str]:
+        """The fields that it has, as asyncpg's method of this name gives them."""
+        names = (*SERVER_FIELDS.values(), "sqlstate", "message", "detail", "hint", "position")
+        return {name: str(value) for name in names if (value := getattr(self, name)) is not None}
 
     @property
     def code(self) -> str:
@@ -372,6 +425,13 @@ def suggest(name: object, known: Iterable[str]) -> str:
         return ""
     more = ", …" if len(choices) > _MAX_LISTED_NAMES else ""
     return f"; the choices are {', '.join(choices[:_MAX_LISTED_NAMES])}{more}"
+
+
+def _restored(error_class: type[Error], args: tuple[object, ...]) -> Error:
+    """Without `__init__`, whose parameters differ from class to class."""
+    error = error_class.__new__(error_class)
+    error.args = args
+    return error
 
 
 def _show_sql(sql: str, position: int | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Turns what went wrong on a connection into the errors that users see."""
 
 from asyncexec.errors import (
+    SERVER_FIELDS,
     Error,
     LockTimeout,
     Option,
@@ -52,6 +53,7 @@ def request_failure(request: PipelinedRequest, shard: str, sql: str | None) -> E
         detail=fields.get("D"),
         hint=hint,
         position=int(fields["P"]) if "P" in fields else None,
+        **{name: fields[letter] for letter, name in SERVER_FIELDS.items() if letter in fields},
     )
 
 

@@ -34,6 +34,7 @@ from asyncexec.session import stream_transaction
 from asyncexec.session.auditing import audited
 from asyncexec.session.each.runner import Each
 from asyncexec.session.planning import Planning
+from asyncexec.session.restating import restate
 from asyncexec.session.statement_log import StatementLog
 from asyncexec.topology.health import ReplaceableShard
 from asyncexec.values import types
@@ -75,6 +76,8 @@ class Portal:
         self, planning: Planning, data: Feed | None = None, *, first_row_only: bool = False
     ) -> None:
         self._planning = planning
+        # Planning may rewrite it.
+        self._text = planning.query if isinstance(planning.query, str) else None
         self._data = data
         self._first_row_only = first_row_only
         # The planning's, or one with the transaction that a stream which writes has begun.
@@ -117,6 +120,7 @@ class Portal:
             with log.span.inside():
                 query, batches = await self._collect()
         except BaseException as error:
+            self._restate(error)
             log.end(error)
             if self._wrote:
                 self.fail(error)
@@ -139,6 +143,7 @@ class Portal:
                     plan = await self._explained()
                 query = (await self._prepare(plan, streams=not measuring)).start()
         except BaseException as error:
+            self._restate(error)
             log.end(error)
             raise
         query.on_end(lambda _: log.end(query.error, query.stats))
@@ -168,7 +173,11 @@ class Portal:
         """Ends its own transaction, if it has one."""
         block, self._context = self._context.block, self._planning.context
         if block is not None and block is not self._context.block:
-            await block.end(commit=commit)
+            try:
+                await block.end(commit=commit)
+            except Error as error:
+                self._restate(error)
+                raise
             self._unfinished = block.transaction.unfinished
 
     async def restart_after(self, error: Error) -> None:
@@ -199,6 +208,7 @@ class Portal:
 
     def fail(self, error: BaseException) -> None:
         """For good, so that its transaction cannot commit."""
+        self._restate(error)
         block = self._context.block
         if block is not None and (self._wrote or not isinstance(error, ClosedError)):
             block.fail(error, self.query)
@@ -212,6 +222,10 @@ class Portal:
     def failures(self) -> dict[str, Error]:
         """Beside its query's own: of the shards that its plan or its commit did without."""
         return {**self._planning.failures, **self._unfinished}
+
+    def _restate(self, error: BaseException) -> None:
+        if isinstance(error, Error) and self._text is not None:
+            restate(error, self._text)
 
     async def _after_a_collision(self, error: TornRead | Deadlock) -> None:
         """Its plan is as good as before. The next try takes the barrier, or waits for its turn."""

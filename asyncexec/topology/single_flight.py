@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -162,12 +163,6 @@ def _succeeded(task: asyncio.Task[None], fetch: Fetch, reachability: Reachabilit
 
 
 def _as_from(shard: str, error: Error) -> Error:
-    return type(error)(
-        error.summary,
-        sqlstate=error.sqlstate,
-        shard=shard,
-        sql=error.sql,
-        detail=error.detail,
-        hint=error.advice,
-        position=error.position,
-    )
+    own = copy(error)
+    own.shard = shard
+    return own
