@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from asyncexec.config.options import Options
+from asyncexec.execution.notices import Notices
 from asyncexec.nodes.base import ShardUse
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.budget import Budget
@@ -30,6 +31,7 @@ class Environment:
     copied: Feed | None
     budget: Budget
     settings: SessionSettings
+    notices: Notices | None = None
 
     def shard_of(self, use: ShardUse) -> Shard:
         evaluates = use.planned and use.shard in self.evaluators

@@ -1,5 +1,7 @@
 """Where a query's rows go: to a reader who takes them one batch at a time, or into a result."""
 
+from collections.abc import Awaitable, Callable
+
 from asyncexec.execution.query_state import QueryState
 from asyncexec.runtime.memory import Holding, result_too_large
 from asyncexec.runtime.spill_manager import Extent, SpillManager
@@ -8,6 +10,8 @@ from asyncexec.runtime.stats import NodeStats
 from asyncexec.values.batch import Batch
 
 _SMALL_RESULT_BYTES = 64 << 10  # which is kept in memory, and not counted against the total
+
+Outlet = Callable[[Batch], Awaitable[None]]
 
 
 class Output(Spool):
@@ -37,19 +41,27 @@ class Collector:
 
     If other queries leave it no room, it goes to the file. It is read back once its query has
     ended, by when it can keep nobody waiting for a lock or a connection.
+
+    With an `outlet`, it holds only a small result, or the last few rows of a large one.
     """
 
-    def __init__(self, spill: SpillManager, limit: int) -> None:
+    def __init__(self, spill: SpillManager, limit: int, outlet: Outlet | None = None) -> None:
         self.held: list[Batch] = []
         self.in_file: list[Extent] = []
         self._spill = spill
         self._limit = limit
+        self._outlet = outlet
         self._nbytes = 0
         self._holding: Holding | None = None
         self._closed = False
 
     async def add(self, batch: Batch) -> None:
         self._nbytes += batch.nbytes
+        if self._outlet is not None and self._nbytes > _SMALL_RESULT_BYTES:
+            rows, self.held, self._nbytes = [*self.held, batch], [], 0
+            for one in rows:
+                await self._outlet(one)
+            return
         if self._nbytes > self._limit:
             raise result_too_large(self._limit)
         self.held.append(batch)

@@ -9,7 +9,7 @@ from typing import Self
 
 from asyncexec.errors import ClosedError, Error, QueryTimeout, listed
 from asyncexec.execution.environment import Environment
-from asyncexec.execution.output import Collector, Output
+from asyncexec.execution.output import Collector, Outlet, Output
 from asyncexec.execution.plan_state import PlanState
 from asyncexec.execution.query_state import QueryState
 from asyncexec.execution.scope import QueryScope, finish_writes
@@ -68,10 +68,10 @@ class Query:
 
     # Running it
 
-    async def collect(self) -> list[Batch]:
-        """All its rows. Nothing of the query is left afterwards."""
+    async def collect(self, outlet: Outlet | None = None) -> list[Batch]:
+        """All its rows, but for those given to `outlet`. Nothing of it is left afterwards."""
         state = self._state
-        self._rows = rows = Collector(state.spill, state.environment.options.memory_limit)
+        self._rows = rows = Collector(state.spill, state.environment.options.memory_limit, outlet)
         try:
             # Whatever has to finish its clean-up must not be in a task that others may cancel.
             if self.repeatable and not state.requirements.works_in_bulk:

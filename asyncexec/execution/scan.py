@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 from time import perf_counter
 
 from asyncexec.errors import ShardError, ShardUnavailable
 from asyncexec.execution.consistency import Witness
+from asyncexec.execution.notices import Notices
 from asyncexec.execution.plan_state import PlanState
 from asyncexec.execution.query_state import QueryState
 from asyncexec.nodes.base import ShardUse
@@ -90,6 +92,8 @@ class RunningScan:
         spec.settings = query.environment.settings.under(spec.settings)
         if options.fetch_size is not None:
             spec.fetch_size, spec.prefetch = options.fetch_size, options.prefetch
+        if (notices := query.environment.notices) is not None:
+            spec.on_notice = partial(_pass_on, notices, use, query.started_at)
         spec.compared = self._state.role.compared
         spec.drains = query.partial and not use.essential
         spec.volatile = use.volatile and (use.planned or "(" in spec.sql)  # else it has no call
@@ -198,6 +202,12 @@ class RunningScan:
         if not self._use.guards:
             scans.answered.add(shard)
         return True
+
+
+def _pass_on(notices: Notices, use: ShardUse, run: float, body: bytes, planning: bool) -> None:
+    """The scans of one `run` of a plan each have rows of their own, but for those of copies."""
+    repeats = planning or not use.planned or use.effect == "repeats"
+    notices.hear(use.shard if repeats else run, body)
 
 
 async def _nothing() -> AsyncIterator[Batch]:

@@ -49,6 +49,9 @@ class PlanCache:
         self._statements: OrderedDict[Key, CachedStatement] = OrderedDict()
         self._chars = self._plans = 0
 
+    def __len__(self) -> int:
+        return self._plans
+
     def __contains__(self, key: Key) -> bool:
         return key in self._statements
 

@@ -52,6 +52,10 @@ class Planner:
     def expired(self) -> bool:
         return monotonic() - self.catalog.made_at > self._shards.options.refresh_interval
 
+    @property
+    def plan_count(self) -> int:
+        return len(self._cache)
+
     def refresh(self, *, keep_plans: bool = False) -> None:
         """Waits for nothing: a statement waits for the shards and the searches that it needs.
 

@@ -377,6 +377,7 @@ class Scan:
             undone=self._spec.undone,
             final=final,
         )
+        request.on_notice = self._spec.on_notice
         if self._spec.writes and self._spec.may_write:
             self._transaction.note_path_of_write(settings)
         try:

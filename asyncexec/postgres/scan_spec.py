@@ -8,7 +8,7 @@ from asyncexec.postgres.ledger import Marker
 from asyncexec.postgres.local_transaction import LocalTransaction
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.guard import Guard
-from asyncexec.postgres.protocol.pipeline import PipelinedRequest, Step
+from asyncexec.postgres.protocol.pipeline import OnNotice, PipelinedRequest, Step
 from asyncexec.postgres.protocol.settings import Settings
 
 
@@ -56,5 +56,6 @@ class ScanSpec:
     not_before: float = 0.0  # a statement that was prepared earlier may have read its names wrongly
     guard: Guard | None = None
     witness: Witness | None = None
+    on_notice: OnNotice | None = None
     name_hint: str | None = None  # for an error that may mean that a name was not found
     tables: Callable[[], Collection[str]] = tuple  # that it reads, as SQL names them

@@ -150,7 +150,7 @@ def _set_command(fields: Tree) -> Command:
             return command._replace(settings=((name, None),))
         case "SET_VALUE", _:
             items = [_value(arg, is_a_name=name in _LISTS_OF_NAMES) for arg in args]
-            if len(items) > 1 and name not in (*_LISTS_OF_NAMES, "datestyle"):
+            if len(items) > 1 and name not in (*_LISTS_OF_NAMES, "datestyle", "asyncexec.shards"):
                 return command._replace(unsupported="all but one value")
             return command._replace(settings=((name, ", ".join(items)),))
         case "SET_MULTI", "transaction":

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from asyncexec.config.options import Options
+from asyncexec.execution.notices import Notices
 from asyncexec.planner.planner import Planner
 from asyncexec.planner.workers.request import PartitionRequest
 from asyncexec.session.executor_state import ExecutorState
@@ -27,6 +28,7 @@ class StatementContext(NamedTuple):
     partitions: PartitionRequest | None = None
     # Takes a name, a value and whether it is local, if the session keeps what a query sets.
     change_setting: Callable[[str, str | None, bool], None] | None = None
+    notices: Notices | None = None
 
     @property
     def shards(self) -> Shards:

@@ -13,6 +13,7 @@ from weakref import WeakSet
 from asyncexec.config.arguments import ShardSpec
 from asyncexec.config.options import Options
 from asyncexec.errors import ClosedError, Error, read_only
+from asyncexec.planner.plan_cache import MAX_PLANS
 from asyncexec.planner.planner import Planner
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.stats import ExecutorStats
@@ -30,7 +31,10 @@ from asyncexec.transactions.setup import Change
 
 # A refusal that waiting will not cure: a wrong user, password or database.
 _MISCONFIGURED_STATES = ("28", NO_SUCH_DATABASE)
-_MAX_OTHER_PLANNERS = 16
+# Each of a server's clients may bring its own time zone. Past the first few, plans are counted.
+_PLANS_PER_CATALOG = 16
+_FEW_PLANNERS = 16
+_USES_BETWEEN_COUNTS = 256
 
 
 class Stoppable(Protocol):
@@ -49,6 +53,7 @@ class ExecutorState:
         self.settings = SessionSettings(options.settings)  # with which a session starts
         self.planner = Planner(shards, CommonSettings(self.settings))
         self._other_planners: OrderedDict[SessionSettings, Planner] = OrderedDict()
+        self._uses_of_others = 0
         # All that closing has to stop.
         self.queries: WeakSet[Stoppable] = WeakSet([shards.single_flight])
         self.admission = Admission(shards.options.pool_size)
@@ -77,9 +82,11 @@ class ExecutorState:
         if key not in planners:
             own = replace(key, given=self.settings.updated(key.given).given)
             planners[key] = Planner(self.shards, CommonSettings(own))
-            if len(planners) > _MAX_OTHER_PLANNERS:
-                planners.popitem(last=False)
+            self._uses_of_others = 0
         planners.move_to_end(key)
+        if len(planners) > _FEW_PLANNERS and not self._uses_of_others % _USES_BETWEEN_COUNTS:
+            self._drop_unused_planners()
+        self._uses_of_others += 1
         return planners[key]
 
     async def refresh(self) -> None:
@@ -139,6 +146,13 @@ class ExecutorState:
     def view(self, only: Sequence[str] | None) -> Mapping[str, Shard]:
         everything = self.shards.by_name
         return everything if only is None else {name: find_shard(everything, name) for name in only}
+
+    def _drop_unused_planners(self) -> None:
+        """Together they keep what a few could. A database's catalog counts as some plans."""
+        planners, catalog = self._other_planners, _PLANS_PER_CATALOG * len(self.shards.pools.by_dsn)
+        size = sum(planner.plan_count + catalog for planner in planners.values())
+        while len(planners) > _FEW_PLANNERS and size > _FEW_PLANNERS * MAX_PLANS:
+            size -= planners.popitem(last=False)[1].plan_count + catalog
 
     def _pools_by_shard(self) -> dict[str, Pool]:
         return {name: shard.pool for name, shard in self.shards.by_name.items()}

@@ -74,6 +74,7 @@ class Planning:
             data,
             shards.budget,
             self.context.settings,
+            self.context.notices,
         )
 
     def admit(self) -> Awaitable[None] | None:

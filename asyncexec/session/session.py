@@ -17,6 +17,7 @@ from asyncexec.errors import (
     QueryTimeout,
     UnsupportedError,
 )
+from asyncexec.execution.notices import Notices
 from asyncexec.nodes import Node
 from asyncexec.planner.workers.request import PartitionRequest
 from asyncexec.postgres.metadata_query import Description
@@ -49,6 +50,7 @@ class ExecuteOptions(NamedTuple):
     atomic: bool | None = None
     first_row_only: bool = False
     data: Feed | None = None  # the rows of a COPY
+    discloses: frozenset[str] = frozenset()  # withheld settings, which this statement may read
 
 
 _DEFAULTS = ExecuteOptions()
@@ -75,6 +77,7 @@ class Session:
         self.state = state
         self.shared = shared
         self.closed = False
+        self.notices: Notices | None = None  # without which the shards' are dropped
         self.block: TransactionBlock | None = None
         self.first_settings = self._settings = (
             settings or state.settings
@@ -96,6 +99,10 @@ class Session:
             if isolated is not None:
                 own = replace(own, isolated=None if isolated == self.options.isolated else isolated)
         return Session(self.state, own, shared=shared)
+
+    def keep_settings(self) -> None:
+        """RESET goes back to those that it has now."""
+        self.first_settings = self._settings
 
     @property
     def options(self) -> Options:
@@ -208,7 +215,9 @@ class Session:
 
     def _context(self, only: tuple[str, ...] | None, options: ExecuteOptions) -> StatementContext:
         self._check_open()
-        block, (timeout, partial, atomic, _, _) = self.block, options
+        block, settings, (timeout, partial, atomic) = self.block, self.settings, options[:3]
+        if options.discloses:
+            settings = replace(settings, withheld=settings.withheld - options.discloses)
         if atomic is not None and not checks.flag("atomic", atomic) and block is not None:
             raise PlanError(
                 "in a transaction, give `atomic` to transaction(), which commits it all"
@@ -221,7 +230,7 @@ class Session:
             checks.flag("partial", partial)
         return StatementContext(
             self.state,
-            self.settings,
+            settings,
             block,
             only,
             timeout,
@@ -229,6 +238,7 @@ class Session:
             atomic,
             self._partitions,
             None if self.shared and block is None else self._change_setting,
+            self.notices,
         )
 
     def _defaults(self, options: TransactionOptions) -> TransactionOptions:
@@ -282,7 +292,7 @@ class Session:
         else:
             for name, value in command.settings:
                 value = await setting.checked(context, name, value)
-                if setting.can_be_kept(name):
+                if setting.can_be_kept(context, name):
                     self._change_setting(name, value, command.local)
 
     async def _set_modes(self, modes: Settings) -> None:

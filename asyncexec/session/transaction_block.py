@@ -116,6 +116,11 @@ class TransactionBlock:
         return self._failure is not None or self.transaction.failure is not None
 
     @property
+    def has_begun(self) -> bool:
+        """Whether any query has run in it."""
+        return self._begun_queries > 0
+
+    @property
     def is_read_only(self) -> bool:
         return self._forbids_writes is not None or not self._state.shards.options.writable
 
@@ -319,7 +324,7 @@ class TransactionBlock:
 
     def _use_settings(self, settings: SessionSettings) -> None:
         self.settings, first = settings, self._first_settings.given
-        self.replay.settings = tuple(pair for pair in settings.given if pair not in first)
+        self.replay.settings = tuple(pair for pair in settings.sent if pair not in first)
 
     def _note_end(self, query: Query) -> None:
         self._queries.discard(query)

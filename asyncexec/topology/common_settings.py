@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol.settings import Settings
@@ -24,11 +25,12 @@ _PLANNING_NAMES = frozenset(
 )
 
 
+@lru_cache(maxsize=1024)
 def planning_part(settings: SessionSettings) -> SessionSettings:
     """Equal for sessions that can share a catalog and plans."""
     pairs = {name.lower(): value for name, value in settings.given}
     given = sorted(pair for pair in pairs.items() if pair[0] in _PLANNING_NAMES)
-    return replace(settings, given=tuple(given))
+    return replace(settings, given=tuple(given), withheld=frozenset())
 
 
 class CommonSettings:

@@ -14,6 +14,9 @@ from asyncexec.postgres.protocol import messages
 
 _PAYLOAD = attrgetter("payload")
 
+# Takes a NoticeResponse, and whether it came as the statement was parsed or planned.
+OnNotice = Callable[[bytes, bool], None]
+
 
 class RowSink(Protocol):
     """Takes the rows of a user's statement."""
@@ -84,6 +87,8 @@ class PipelinedRequest:
 
     `done` resolves once the server is ready for the next request, or the connection is lost.
     """
+
+    on_notice: OnNotice | None = None
 
     def __init__(
         self, steps: Sequence[Step], on_done: Callable[["PipelinedRequest"], None]
@@ -166,6 +171,11 @@ class PipelinedRequest:
             self._describe(step, messages.read_row_description(body) if body else None)
         else:
             raise CorruptData(f"an unexpected message of kind {chr(kind)!r}")
+
+    def receive_notice(self, body: bytes) -> None:
+        if self.on_notice is not None and not self.ignored:
+            step = self.steps[self._position] if self._position < len(self.steps) else None
+            self.on_notice(body, isinstance(step, BindStep | DescribeStep))
 
     def await_more(self) -> None:
         if self._fed is not None and not self.ignored:

@@ -140,8 +140,9 @@ class Wire(asyncio.Protocol):
                 self._finish_first(body)
             else:
                 request.receive(kind, body)
-        elif kind == _NOTICE and _GAVE_UP_ON_STANDBY in body:
-            request.unreplicated = True
+        elif kind == _NOTICE:
+            request.unreplicated |= _GAVE_UP_ON_STANDBY in body
+            request.receive_notice(body)
 
     def _finish_first(self, transaction_status: bytes) -> None:
         request = self.lock[0]

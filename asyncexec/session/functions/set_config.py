@@ -12,11 +12,13 @@ from asyncexec.runtime.tasks import together
 from asyncexec.session.context import StatementContext
 from asyncexec.session.functions.calls import Calls, calls_in, constant
 from asyncexec.session.preflight import ask_as_it_stands, reach_of
-from asyncexec.session.setting import READ_ONLY, can_be_kept, read_flag
+from asyncexec.session.setting import READ_ONLY, can_be_kept, checked, read_flag
 from asyncexec.sql.code import ANY_SETTING, Code, read_code
 from asyncexec.topology.shard import Shard, by_database
+from asyncexec.values.printing import style
 
 _WORD = re.compile(r"[^\W\d][\w$.]*")
+_PRINTING = frozenset(map(str.lower, style.SETTINGS))
 _UNSET = {"role": "none"}
 _MAX_GUESSES = 1000
 _MAX_KEPT_CALLS = 256
@@ -42,7 +44,13 @@ async def follow(context: StatementContext, query: Query, sql: str, args: Sequen
     calls = calls_in(sql)
     if calls is not None and (constants := _constants(calls, args)) is not None:
         for name, value, local in constants:
-            context.change_setting(name, value, local)
+            if name == READ_ONLY:
+                context.change_setting(name, value, local)
+            elif can_be_kept(context, name):
+                # A front end reads these, and needs them as a server spells them.
+                is_read = name in context.settings.withheld or name in _PRINTING
+                spelled = await checked(context, name, value) if is_read else value
+                context.change_setting(name, spelled, local)
     elif context.block is not None:
         code = read_code(sql)
         names = code.settings | await _named_by_functions(context, code, shards[0])
@@ -71,7 +79,7 @@ def _constants(calls: Calls, args: Sequence[object]) -> list[tuple[str, str | No
             return None
         is_local = read_flag("is_local", local.strip()) if isinstance(local, str) else bool(local)
         constants.append((name.lower(), value, is_local))
-    return [one for one in constants if can_be_kept(one[0]) or one[0] == READ_ONLY]
+    return constants
 
 
 async def _named_by_functions(context: StatementContext, code: Code, shard: Shard) -> set[str]:
@@ -95,7 +103,7 @@ async def _changed(
     """If databases differ, the last one counts, as the last row would."""
     if any(shard.schema for shard in shards):
         names = names - {"search_path"}  # each tenant keeps its own
-    if not (wanted := sorted(filter(can_be_kept, names))):
+    if not (wanted := sorted(name for name in names if can_be_kept(context, name))):
         return {}
     answers = await together(
         ask_as_it_stands(context, own[0], _READ, wanted) for own in by_database(shards)
