@@ -3,10 +3,16 @@ BUILD_INPUTS := pyproject.toml setup.py scripts/setup.sh $(shell find asyncexec 
 # The PostgreSQL that set-up installed from conda-forge, if it had to.
 RUN := $$([ ! -d .postgres/bin ] || echo "env ASYNCEXEC_POSTGRES_BIN=$${ASYNCEXEC_POSTGRES_BIN:-.postgres/bin}")
 
-.PHONY: demo test soak lint bench
+.PHONY: demo psql test test-clients soak lint bench
 
 demo: .venv/ready
 	@$(RUN) $(BIN)/python -m asyncexec demo
+
+psql: .venv/ready
+	@$(RUN) $(BIN)/python -m asyncexec demo --psql
+
+test-clients: .venv/ready-test
+	@$(MAKE) --no-print-directory test ARGS="-m clients $(ARGS)"
 
 test: .venv/ready-test
 	@$(RUN) $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)

@@ -48,6 +48,17 @@ install_pgbouncer() {
   as_root systemctl disable --now pgbouncer >/dev/null 2>&1 || true
 }
 
+# Those that the server's tests run, beside the ones that pip installs.
+install_clients() {
+  local lacking=()
+  command -v javac >/dev/null || lacking+=(default-jdk-headless)
+  [ -e /usr/share/java/postgresql.jar ] || lacking+=(libpostgresql-jdbc-java)
+  command -v npm >/dev/null || lacking+=(npm)
+  [ ${#lacking[@]} = 0 ] || apt_install --no-install-recommends "${lacking[@]}" || return 1
+  [ -d .node/node_modules/pg-cursor ] ||
+    npm install --silent --no-audit --no-fund --no-save --prefix .node pg@8 pg-cursor@2
+}
+
 # Usage: install_test_servers EXTRAS
 install_test_servers() {
   if [[ ,$1, == *,test,* ]]; then
@@ -55,6 +66,8 @@ install_test_servers() {
       echo "PgBouncer could not be installed, so its tests will fail until it is on PATH." >&2
     command -v openssl >/dev/null || apt_install openssl ||
       echo "openssl could not be installed, so the tests of TLS will fail." >&2
+    install_clients ||
+      echo "Java with pgJDBC, or node with pg, could not be installed, so their tests will fail." >&2
   fi
   if [[ ,$1, == *,test,* || ,$1, == *,bench,* ]]; then
     has_minio || conda_install .minio minio-server ||

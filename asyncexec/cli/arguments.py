@@ -13,6 +13,7 @@ from asyncexec.cli.exits import Exit
 
 FORMATS = ("table", "csv", "json", "jsonl", "parquet", "arrow")
 TERMINAL_ROWS = 1000
+MAX_WORKERS = 256
 
 STARTS_AS_A_DSN = re.compile(r"\s*([\w.-]+=)?(postgres[\w+]*://|host=)")
 
@@ -94,6 +95,8 @@ def make_parser() -> argparse.ArgumentParser:
     _add_running(shell)
     _add_max_rows(shell)
 
+    _add_serving(command("serve", "let any PostgreSQL client use the shards as one database"))
+
     explain = command("explain", "show a statement's plan, and where its time goes", "[SQL]")
     explain.add_argument("--analyze", action="store_true", help="run it, and draw its timeline")
     explain.add_argument(
@@ -132,6 +135,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo = command("demo", "query four throwaway shards behind slow links, in turn and at once")
     demo.add_argument("--svg", metavar="PATH", help="also save the timelines as a picture")
     _add_force(demo)
+    demo.add_argument("--psql", action="store_true", help="serve the shards, and open psql on them")
     return parser
 
 
@@ -182,17 +186,33 @@ def _add_statement(parser: argparse.ArgumentParser) -> None:
     _add_running(parser)
 
 
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server", "Users and limits go under [server] in the file.")
+    group.add_argument("--listen", metavar="HOST:PORT", help="(default: 127.0.0.1:6543)")
+    group.add_argument("--tls-certificate", metavar="PATH", help="in PEM")
+    group.add_argument("--tls-key", metavar="PATH", help="unless it is in the certificate's file")
+    group.add_argument(
+        "--workers", type=_workers, default=1, metavar="N", help="processes that share the port"
+    )
+    _add_executing(parser)
+
+
 def _add_running(parser: argparse.ArgumentParser) -> None:
     def switch(*flags: str, help: str) -> None:
         parser.add_argument(*flags, action="store_true", help=help)
 
+    switch("--each", help="run it as it is on every shard, with _shard as the first column")
+    switch("--partial", help="leave out the shards that fail, and exit with 3")
+    switch("--no-progress", help="do not show each shard's progress")
+    _add_executing(parser)
+
+
+def _add_executing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", action="append", default=[], metavar="NAMES", help="use just these shards: eu,us"
     )
-    switch("--each", help="run it as it is on every shard, with _shard as the first column")
-    switch("--partial", help="leave out the shards that fail, and exit with 3")
     _add_timeout(parser)
-    switch("--write", help="allow statements that write")
+    parser.add_argument("--write", action="store_true", help="allow statements that write")
     parser.add_argument(
         "--no-atomic",
         dest="atomic",
@@ -207,7 +227,6 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
         const=False,
         help="allow a read to see only a part of a commit that spans databases",
     )
-    switch("--no-progress", help="do not show each shard's progress")
 
 
 def _add_timeout(parser: argparse.ArgumentParser) -> None:
@@ -260,6 +279,12 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above zero")
+
+
+def _workers(text: str) -> int:
+    if not 1 <= (count := _count(text)) <= MAX_WORKERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {MAX_WORKERS}")
+    return count
 
 
 def _count(text: str) -> int:

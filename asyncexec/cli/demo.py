@@ -1,9 +1,14 @@
 """`asyncexec demo`: one query over four distant shards, in turn and concurrently."""
 
+import asyncio
+import os
+import shutil
+import signal
 from argparse import Namespace
 from contextlib import AsyncExitStack
 from io import StringIO
 from time import perf_counter
+from urllib.parse import urlsplit
 
 from rich.console import Console
 from rich.terminal_theme import MONOKAI
@@ -11,13 +16,15 @@ from rich.text import Text
 
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.drawing import Grid, Heading, new_console, plan_text
-from asyncexec.cli.exits import Exit
+from asyncexec.cli.exits import Exit, UsageError, say
 from asyncexec.cli.timeline import Chart, Lanes
 from asyncexec.executor import Executor, connect
 from asyncexec.nodes import Aggregate, Append, ForeignScan, Node, Sort
 from asyncexec.result import Result
 from asyncexec.runtime.timeline import recording
+from asyncexec.server import serve
 from asyncexec.testing import Cluster, Link
+from asyncexec.testing.binaries import find_binaries
 
 _ROUND_TRIP_SECONDS = {"dublin": 0.08, "virginia": 0.12, "mumbai": 0.14, "tokyo": 0.16}
 _ORDERS_PER_SHARD = 25_000
@@ -46,11 +53,31 @@ _PICTURE = """\
 
 
 async def run(arguments: Namespace) -> int:
+    if arguments.psql:
+        return await _open_psql()
     with Destination(arguments.svg, force=arguments.force) as destination:
         slow, fast = await _show()
         if arguments.svg:
             destination.write(_picture(slow, fast).encode())
     return Exit.SUCCESS
+
+
+async def _open_psql() -> int:
+    program = shutil.which("psql") or shutil.which("psql", path=find_binaries())
+    if program is None:
+        raise UsageError("psql was not found", hint="Debian: apt-get install postgresql-client")
+    say(f"Starting PostgreSQL with {len(_ROUND_TRIP_SECONDS)} distant shards. Try \\dt, and:")
+    say("  SELECT _shard, status, count(*), sum(total) FROM orders GROUP BY 1, 2 ORDER BY 1, 2;")
+    async with AsyncExitStack() as stack:
+        executor = await _open_shards(stack.enter_context(Cluster()), stack)
+        dsn = urlsplit((await stack.enter_async_context(serve(executor, port=0))).dsn)
+        # Ctrl-C is for psql, which cancels its query.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: None)
+        psql = await asyncio.create_subprocess_exec(
+            *(program, dsn.geturl().replace(f":{dsn.password}", "")),
+            env=os.environ | {"PGPASSWORD": dsn.password or ""},
+        )
+        return await psql.wait()
 
 
 async def _show() -> tuple[Lanes, Lanes]:

@@ -23,21 +23,24 @@ _SIGNALS = {
 }
 
 
-def main() -> NoReturn:
-    """The program. It owns the process, so it may change what a library must not."""
+def main(part: str | None = None) -> NoReturn:
+    """The program. It owns the process, so it may change what a library must not.
+
+    A `part` is run in place of a command, for a process that the program has started itself.
+    """
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, and a socket must not take its number
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # The command has cleaned up. After a signal, a thread may still be blocked on its output.
-    os._exit(_outcome())
+    os._exit(_outcome(part))
 
 
-def _outcome() -> int:
+def _outcome(part: str | None) -> int:
     try:
         try:
-            arguments = parse(sys.argv[1:])
+            arguments = Namespace(command=part) if part else parse(sys.argv[1:])
             return _run_until_signalled(_load_quickly(arguments.command), arguments)
         finally:
             sys.stdout.flush()

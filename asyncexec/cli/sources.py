@@ -138,6 +138,7 @@ def _split_name(text: str) -> tuple[str | None, str]:
 def _from_file(file: ConfigFile) -> Sources:
     options = dict(file.content)
     shards = options.pop("shards", {})
+    options.pop("server", None)
     if not isinstance(shards, dict):
         read_with_file(file, shards, {})
     return Sources(dict(shards), options, file)

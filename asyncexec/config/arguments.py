@@ -36,7 +36,7 @@ def read_config(
     if not isinstance(shards, str | os.PathLike):
         return _read(shards, options)
     file = ConfigFile(os.fspath(shards))
-    stored = dict(file.content)
+    stored = {name: value for name, value in file.content.items() if name != "server"}
     return read_with_file(file, stored.pop("shards", None), {**stored, **options})
 
 

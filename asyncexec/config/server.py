@@ -14,7 +14,6 @@ from asyncexec.errors import ConfigurationError, suggest, under_key
 from asyncexec.postgres.codec.parameters import MAX_MESSAGE_BYTES
 from asyncexec.postgres.connect.dsn import Password
 
-MAX_WORKERS = 256  # a cancel key has one byte for the worker
 _VERIFIER = re.compile(r"SCRAM-SHA-256\$(\d{1,9}):([^$]+)\$([^:]+):(.+)")
 
 

@@ -15,7 +15,7 @@ from asyncexec.errors import ConfigurationError, Phrase, Spelling, ValueKind, su
 
 Keys = tuple[str | int, ...]  # the way from the top of the file to a value
 
-_TOP_KEYS = ("shards", "password", *sorted(field.name for field in fields(Options)))
+_TOP_KEYS = ("shards", "password", "server", *sorted(field.name for field in fields(Options)))
 _SPELLING: Spelling = {
     ValueKind.BOOLEAN: "true or false",
     ValueKind.MAPPING: "a table",
@@ -60,9 +60,12 @@ class ConfigFile:
         for key in self.content:
             if key not in _TOP_KEYS:
                 raise self._error(self._line_of((key,)), _unknown(key))
+        folder = os.path.dirname(os.path.abspath(path))
         if isinstance(files := self.content.get("files"), dict):
-            folder = os.path.dirname(os.path.abspath(path))
             self.content["files"] = {name: _anchored(v, folder) for name, v in files.items()}
+        if isinstance(server := self.content.get("server"), dict):
+            for name in server.keys() & {"tls_certificate", "tls_key"}:
+                server[name] = _anchored(server[name], folder)
 
     def with_line(self, error: ConfigurationError, given: object) -> ConfigurationError:
         """`error` is about `given`, in which arguments may have replaced this file's values."""
@@ -90,7 +93,7 @@ class ConfigFile:
         for key, value in content.items():
             if key in ("shards", "files") and isinstance(value, dict):
                 content[key] = {name: _folded(entry) for name, entry in value.items()}
-            elif key in ("discover", "placements"):
+            elif key in ("discover", "placements", "server"):
                 content[key] = [*map(_folded, value)] if isinstance(value, list) else _folded(value)
         return dict(content)
 
@@ -171,7 +174,7 @@ def _unknown(key: str) -> str:
 def _hint(keys: Keys, value: object, field: str | int) -> str | None:
     """For the slips that TOML invites."""
     option, *inner = keys
-    if {*_TOP_KEYS}.intersection(inner) - {"shards", "password"}:
+    if {*_TOP_KEYS}.intersection(inner) - {"shards", "password"} and keys[1:2] != ("users",):
         return "An option goes at the top of the file, above the first [table]."
     if keys == ("placements",) and isinstance(value, dict):
         return "Write [[placements]], with two brackets."

@@ -21,14 +21,18 @@ class Credentials:
     """What proves who a client is. Workers inherit it, so that they all answer alike."""
 
     def __init__(self, users: Mapping[str, User]) -> None:
-        #: That of `OWNER`, who exists only if no user is configured.
-        self.password = None if users else secrets.token_hex(16)
+        # That of `OWNER`, who exists only if no user is configured.
+        self._password = None if users else secrets.token_hex(16)
         secrets_by_name = {name: user.password for name, user in users.items()}
         self._verifiers = {
             name: _verifier(name, secret)
-            for name, secret in (secrets_by_name or {OWNER: self.password or ""}).items()
+            for name, secret in (secrets_by_name or {OWNER: self._password or ""}).items()
         }
         self._secret = secrets.token_bytes(32)
+
+    def dsn(self, address: str) -> str:
+        who = f"{OWNER}:{self._password}@" if self._password else ""
+        return f"postgresql://{who}{address}/{OWNER}"
 
     def verifier(self, name: str) -> Verifier:
         """An unknown name gets one that nothing matches, so that nobody can try names out."""
@@ -42,7 +46,10 @@ class Credentials:
 class Accounts:
     """Users share no pool, catalog or plan, since each has an executor of its own."""
 
-    def __init__(self, executor: Executor, users: Mapping[str, User]) -> None:
+    def __init__(
+        self, executor: Executor, users: Mapping[str, User], credentials: Credentials
+    ) -> None:
+        self.credentials = credentials
         self._served = executor
         self._users = users
         self._executors: dict[str, Executor] = {}

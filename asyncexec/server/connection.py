@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Awaitable
+from enum import Enum
+from time import monotonic
 
+from asyncexec.config.server import ServerOptions
 from asyncexec.errors import Error, UnsupportedError
 from asyncexec.server import requests
+from asyncexec.server.activity import shown
 from asyncexec.server.backend.backend import Backend
 from asyncexec.server.requests import ProtocolViolation
 from asyncexec.server.stream import ClientStream, Hangup
@@ -17,14 +21,32 @@ _LAST = frozenset({requests.QUERY, requests.SYNC, requests.FUNCTION_CALL})
 _IGNORED = frozenset({requests.COPY_DATA, requests.COPY_DONE, requests.COPY_FAIL})
 
 
+class State(Enum):
+    """The values are those of `pg_stat_activity`."""
+
+    IDLE = "idle"
+    HOLDING = "idle in transaction"
+    ACTIVE = "active"
+
+
 class Connection:
-    def __init__(self, stream: ClientStream, backend: Backend, stall_timeout: float) -> None:
-        #: Whether it waits for a new request, and has no transaction or other work under way.
-        self.is_at_rest = False
+    def __init__(
+        self, stream: ClientStream, backend: Backend, options: ServerOptions, process_id: int
+    ) -> None:
+        self.state, self.since = State.ACTIVE, monotonic()
         self.is_draining = False  # it is to end as soon as it is at rest
         self._stream = stream
         self._backend = backend
-        self._stall_timeout = stall_timeout
+        self._options = options
+        self._process_id = process_id
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.state is State.IDLE
+
+    def cancel(self) -> None:
+        if self.state is State.ACTIVE:
+            self._backend.cancel()
 
     async def run(self) -> None:
         """Returns when the client says goodbye, and else raises `Hangup`."""
@@ -44,26 +66,31 @@ class Connection:
             except Hangup:
                 raise
             except Exception as failure:
-                error = failure if isinstance(failure, Error) else _internal(failure)
-                await backend.fail(error)
-                stream.flush()
-                skips = not is_ready
+                await backend.fail(failure if isinstance(failure, Error) else _internal(failure))
+                if skips := not is_ready:
+                    stream.flush()
             if is_ready:
                 backend.ready()
+            self._log_if_slow()
             await stream.drain()
 
     async def _next(self, is_ready: bool) -> tuple[int, bytes]:
-        self.is_at_rest = is_ready and not self._backend.holds_resources
-        if self.is_at_rest and self.is_draining:
-            raise Hangup(shutting_down())
-        timeout = None if self.is_at_rest else self._backend.idle_timeout or self._stall_timeout
+        timeout = None
+        if is_ready and not self._backend.holds_resources:
+            if self.is_draining:
+                raise Hangup(shutting_down())
+            self.state = State.IDLE
+        else:
+            self.state = State.HOLDING
+            timeout = min(filter(None, (self._backend.idle_timeout, self._options.stall_timeout)))
+        self.since = monotonic()
         try:
-            return await self._stream.receive(timeout)
+            message = await self._stream.receive(timeout)
         except TimeoutError:
-            message = "terminating connection due to idle-in-transaction timeout"
-            raise Hangup(Error(message, sqlstate="25P03")) from None
-        finally:
-            self.is_at_rest = False
+            text = "terminating connection due to idle-in-transaction timeout"
+            raise Hangup(Error(text, sqlstate="25P03")) from None
+        self.state, self.since = State.ACTIVE, monotonic()
+        return message
 
     def _obey(self, kind: int, body: bytes) -> Awaitable[None]:
         backend = self._backend
@@ -88,6 +115,11 @@ class Connection:
             case requests.FUNCTION_CALL:
                 raise UnsupportedError("a function can be called only in SQL", sqlstate="0A000")
         raise Hangup(ProtocolViolation(f"invalid frontend message type {kind}"))
+
+    def _log_if_slow(self) -> None:
+        if (seconds := monotonic() - self.since) >= self._options.slow_statement:
+            sql = shown(self._backend.sql)
+            _log.warning("client %d: took %.3f s: %r", self._process_id, seconds, sql)
 
 
 def shutting_down() -> Error:

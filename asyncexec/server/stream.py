@@ -10,6 +10,7 @@ from typing import cast
 
 from asyncexec.errors import Error
 from asyncexec.server.requests import ProtocolViolation
+from asyncexec.server.sockets import spelled
 
 # The most that is read ahead of the message in hand, and that is kept back from being written.
 _READ_AHEAD_BYTES = 256 << 10
@@ -39,7 +40,7 @@ class ClientStream(asyncio.Protocol):
     ) -> None:
         self.max_message_bytes = max_message_bytes
         self.on_lost: Callable[[], None] | None = None
-        self.is_lost = False
+        self._is_lost = False
         self._on_open = on_open
         self._stall_timeout = stall_timeout
         self._input = bytearray()
@@ -51,6 +52,7 @@ class ClientStream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.peer = spelled(*(transport.get_extra_info("peername") or ("unknown", 0))[:2])
         self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
@@ -61,11 +63,17 @@ class ClientStream(asyncio.Protocol):
                 self._reading = False
                 self.transport.pause_reading()
 
+    def eof_received(self) -> bool:
+        """It may still read the replies to what it has sent, unless there is TLS."""
+        self.connection_lost(None)
+        return self.transport.get_extra_info("sslcontext") is None
+
     def connection_lost(self, exc: Exception | None) -> None:
-        self.is_lost = True
+        self._is_lost = True
         self._wake()
-        if self.on_lost:
-            self.on_lost()
+        if (on_lost := self.on_lost) is not None:
+            self.on_lost = None
+            on_lost()
 
     def pause_writing(self) -> None:
         self._writing = False
@@ -118,6 +126,8 @@ class ClientStream(asyncio.Protocol):
         """Call it after sending much. It waits while the client is behind with reading."""
         if self._output_bytes >= _WRITE_BYTES:
             self.flush()
+            if self.transport.is_closing():
+                raise Hangup
         while not self._writing:
             await self._wait_in_time()
 
@@ -171,7 +181,7 @@ class ClientStream(asyncio.Protocol):
             raise self._stalled() from None
 
     async def _wait(self, timeout: float | None) -> None:
-        if self.is_lost:
+        if self._is_lost:
             raise Hangup
         if not self._reading and len(self._input) < self._wanted + _READ_AHEAD_BYTES:
             self._reading = True

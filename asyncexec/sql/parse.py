@@ -33,6 +33,7 @@ _MAX_INLINE_CHARS = 20_000  # which the parser reads in a few milliseconds
 _MAX_UNFLATTENED_CHAIN = 16
 _MAX_UNFLATTENED_LITERALS = 64
 _COMMENTS = (pg_query_pb2.SQL_COMMENT, pg_query_pb2.C_COMMENT)
+_CONSTANTS = {getattr(pg_query_pb2, f"{kind}CONST") for kind in ("S", "US", "I", "F", "B", "X")}
 _POSITIONS = frozenset(
     {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
 )
@@ -115,6 +116,21 @@ def tokens(sql: str) -> list[Token]:
     """Without the comments."""
     scanned, text = paced(_call_parser(postgast.scan, sql).tokens), sql.encode()
     return [Token(text[t.start : t.end], t.end) for t in scanned if t.token not in _COMMENTS]
+
+
+def without_constants(sql: str) -> str:
+    """With `?` for each, and no comments. Of text that breaks off, as much as is surely safe."""
+    try:
+        scanned, text = _call_parser(postgast.scan, sql).tokens, sql.encode()
+    except PlanError:
+        return re.split(r"""['"$\d]|/\*|--""", sql, maxsplit=1)[0] + "?"
+    parts, end = [], 0
+    for token in scanned:
+        if token.token not in _COMMENTS:
+            word = b"?" if token.token in _CONSTANTS else text[token.start : token.end]
+            parts += [b" " * (token.start > end), word]
+            end = token.end
+    return b"".join(parts).decode().strip()
 
 
 def too_deep() -> PlanError:

@@ -36,6 +36,7 @@ class Backend:
         self.idle_timeout: float | None = None
         self.session = executor.session.fork()
         self._only = executor.restriction
+        self.activity: object = None
         self._stream = stream
         self._statements: dict[str, str] = {}
         self._portals: dict[str, tuple[str, Sequence[object]]] = {}
