@@ -1,5 +1,6 @@
 import logging
 import struct
+from urllib.parse import urlsplit
 
 import asyncpg
 import psycopg
@@ -67,8 +68,8 @@ async def test_what_is_no_log_in_is_refused(executor, serve):
             assert await client.farewell() == sqlstate, sent
 
 
-async def test_another_address_needs_users_and_tls(executor, serve, tls):
-    users = {"postgres": {"password": "open sesame"}}
+async def test_another_address_needs_users_and_tls(executor, serve, tls, dsns):
+    users = {"postgres": {"password": "open sesame", "shard_password": urlsplit(dsns[0]).password}}
     for options, lacking in (
         ({}, "users and tls_certificate"),
         (tls, "users"),
@@ -95,14 +96,16 @@ async def test_each_user_has_its_own_privileges_and_files(fleet, serve):
     made = await fleet(files={"prices": pa.table({"cents": [7]})})
     await made.oracle.execute("""
         DROP ROLE IF EXISTS served_clerk, served_guest;
-        CREATE ROLE served_clerk LOGIN PASSWORD 'ledger'; CREATE ROLE served_guest LOGIN""")
+        CREATE ROLE served_clerk LOGIN PASSWORD 'ledger';
+        CREATE ROLE served_guest LOGIN PASSWORD 'g'""")
     await made.migrate("GRANT SELECT, UPDATE ON t TO served_clerk")
     verifier = await made.oracle.fetchval(
         "SELECT rolpassword FROM pg_authid WHERE rolname = 'served_clerk'"
     )
+    as_clerk = {"shard_user": "served_clerk", "shard_password": "ledger"}
     users = {
-        "clerk": {"password": verifier, "shard_user": "served_clerk", "files": ["prices"]},
-        "auditor": {"password": "a", "shard_user": "served_clerk", "writable": False},
+        "clerk": {"password": verifier, "files": ["prices"]} | as_clerk,
+        "auditor": {"password": "a", "writable": False} | as_clerk,
         "served_guest": {"password": "g"},
     }
     server = await serve(made.executor, users=users)
