@@ -13,8 +13,8 @@ from contextlib import ExitStack, suppress
 from threading import Thread
 from typing import NamedTuple
 
-from asyncexec.cli import serve
 from asyncexec.cli.exits import Exit
+from asyncexec.cli.serving import announce, prepare_process, serve
 from asyncexec.cli.sources import Sources
 from asyncexec.config.server import ServerOptions
 from asyncexec.runtime.tasks import together
@@ -94,7 +94,7 @@ async def supervise(arguments: Namespace, sources: Sources, options: ServerOptio
             watching = asyncio.ensure_future(together(worker.keep_alive() for worker in workers))
             stack.callback(watching.cancel)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, watching.cancel)
-            serve.announce(credentials.dsn(sockets.spelled(*listening[0].getsockname()[:2])))
+            announce(credentials.dsn(sockets.spelled(*listening[0].getsockname()[:2])))
             await asyncio.wait([watching])
             for one in listening:
                 one.close()
@@ -107,10 +107,10 @@ async def supervise(arguments: Namespace, sources: Sources, options: ServerOptio
 async def run(_: Namespace) -> int:
     """One worker."""
     arguments, sources, options, credentials, peers, descriptor = pickle.load(sys.stdin.buffer)
-    serve.prepare_process()
+    prepare_process()
     Thread(target=_end_when_orphaned, daemon=True).start()
     share = Share(socket.socket(fileno=descriptor), credentials, peers)
-    return await serve.serve(arguments, sources, options, share, lambda _: serve.announce("ready"))
+    return await serve(arguments, sources, options, share, lambda _: announce("ready"))
 
 
 def _end_when_orphaned() -> None:
