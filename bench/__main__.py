@@ -43,6 +43,7 @@ SUITES = (
     "writes",
     "consistency",
     "export",
+    "server",
 )
 SETTINGS = {
     "shared_buffers": "1GB",
