@@ -53,6 +53,7 @@ class Option(Term):
 
     WRITABLE = "writable=True"
     ISOLATED = "isolated=True"
+    ISOLATED_JOINS = 'isolated="joins"'
     NOT_ISOLATED = "isolated=False"
     NOT_ATOMIC = "atomic=False"
     PARTIAL = "partial=True"

@@ -54,6 +54,7 @@ class Table:
     placement: Placement | None = None
     key: str | None = None
     is_a_part: bool = False  # of a table whose placement or replication it shares
+    placed_by: Sequence[Table] = ()  # the parents from which it has its placement and its key
     misplaced: bool = False  # its rows do not lie as its placement says
     named_shard: bool = False
     vacant: bool = False  # its shards are left out, and `relations` only tells its columns
@@ -121,8 +122,9 @@ class Catalog:
         self.made_at = made_at
         self.readings = 0  # grows with what it knows
         self.files: dict[str, FileSet] = {}
+        with_parents = bool(self.options.placements) or self.options.isolated == "joins"
         self._databases: defaultdict[Pool, Database] = defaultdict(
-            partial(Database, writable=self.options.writable)
+            partial(Database, writable=self.options.writable, with_parents=with_parents)
         )
         self._pools = dict.fromkeys(shard.pool for shard in self.all_shards.values())
         self._placed = {t: p for p in self.options.placements for t in p.keys}
@@ -149,6 +151,12 @@ class Catalog:
         schema, _, bare = name.partition(".")
         table = self._look_up(name, (), {shard.name: shard})
         return table if table.relations else self._look_up(bare, [schema], {shard.name: shard})
+
+    def referenced(self, schema: str, name: str, shard: str) -> Table:
+        """The table that a foreign key on `shard` refers to, on all the shards."""
+        table = self._look_up(name, (), self.all_shards)
+        on_the_path = shard in table.relations and table.relations[shard].schema == schema
+        return table if on_the_path else self._look_up(name, [schema], self.all_shards)
 
     def due_fetches(
         self, names: Collection[str], shards: Iterable[Shard], reachability: Reachability

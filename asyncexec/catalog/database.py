@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from asyncexec.catalog import folding, queries
+from asyncexec.catalog.foreign_keys import ForeignKeys, read_foreign_keys
 from asyncexec.catalog.inserts import Inserts, read_inserts
 from asyncexec.errors import ShardError
 from asyncexec.postgres.codec.collations import describe_case_rules, describe_collation
@@ -76,6 +77,7 @@ class Relation:
     tables: int = 1  # that reading it locks, with its partitions
     indexes: int = 0  # likewise
     fingerprints: Mapping[Fact, int] = field(default_factory=dict)
+    foreign_keys: ForeignKeys = field(default_factory=ForeignKeys)
     # These two are read only by an executor that may write.
     inserts: Inserts = field(default_factory=Inserts)
     hooks: Sequence[list[Any]] | None = None  # what a write sets off, for `effects.read_hooks`
@@ -95,7 +97,7 @@ class Function(NamedTuple):
 class Database:
     """What has been read of one database's catalog. It grows, and nothing in it is replaced."""
 
-    def __init__(self, *, writable: bool) -> None:
+    def __init__(self, *, writable: bool, with_parents: bool) -> None:
         self.identity = ""  # equal only for one database of one running server
         self.schemas: frozenset[str] = frozenset()
         self.twins: frozenset[str] = frozenset()  # tables' names in `public` and another schema
@@ -121,6 +123,9 @@ class Database:
         self.collation = UNKNOWN_COLLATION  # its default
         self.case_rules = ""  # what decides its letters and their cases
         self._writable = writable
+        self._with_parents = (
+            with_parents  # it reads foreign keys, and the tables that they refer to
+        )
         self._asked: set[str] = set()
         self._read = False
 
@@ -167,7 +172,8 @@ class Database:
             question(folding.MISLABELLED),
             question(queries.TYPE_FINGERPRINTS),
         )
-        relations = question(queries.relations(writable=self._writable), names, schemas)
+        of_relations = queries.relations(writable=self._writable, with_parents=self._with_parents)
+        relations = question(of_relations, names, schemas)
         once = [prints, user_types, functions, function_names, enums, mislabelled]
         await asking.ask(
             about,
@@ -252,6 +258,7 @@ def _relations(
                 fingerprints=dict(zip(facts, row["fingerprints"], strict=True)),
                 inserts=read_inserts(row["inserts"]) if row["inserts"] else Inserts(),
                 hooks=row["hooks"],
+                foreign_keys=read_foreign_keys(row["foreign_keys"]),
             )
         )
     return relations

@@ -74,7 +74,7 @@ def check_table(catalog: Catalog, table: Table) -> None:
 def find_absences(catalog: Catalog, table: Table) -> dict[str, ShardError]:
     """An error for each shard that lacks a table which its placement puts there."""
     placement = table.placement
-    if placement is None or table.is_a_part:
+    if placement is None or table.is_a_part or table.placed_by:
         return {}
     holders = placement.shard_names(catalog.shards.configured)
     return {

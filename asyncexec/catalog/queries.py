@@ -1,6 +1,6 @@
 """The SQL that reads a database's catalog. Each row is one JSON value."""
 
-from asyncexec.catalog import effects, fingerprints, views, zone_rules
+from asyncexec.catalog import effects, fingerprints, foreign_keys, views, zone_rules
 from asyncexec.catalog.inserts import INSERTS
 from asyncexec.postgres.connect.server_identity import SERVER_IDENTITY
 from asyncexec.sql.facts import Fact
@@ -108,7 +108,7 @@ def facts_of_relations(*, writable: bool) -> dict[Fact, str]:
     return fingerprints.OF_RELATIONS | (fingerprints.OF_WRITTEN_RELATIONS if writable else {})
 
 
-def relations(*, writable: bool) -> str:
+def relations(*, writable: bool, with_parents: bool) -> str:
     """Of the names in $1. $2 has the tenants' schemas.
 
     The fingerprints come first: what is printed later can be newer than they are, but not older.
@@ -128,6 +128,7 @@ SELECT pg_catalog.json_build_object(
     'query', {_QUERY},
     'view_version', CASE WHEN c.relkind = 'v' THEN {views.VERSION} END,
     'has_subclass', c.relhassubclass,
+    'foreign_keys', {foreign_keys.OF_A_RELATION if with_parents else "NULL"},
     'has_rules', c.relhasrules
         AND c.oid IN (SELECT ev_class FROM pg_catalog.pg_rewrite WHERE ev_type <> '1'),
     'has_policies', c.relrowsecurity,
@@ -142,6 +143,7 @@ LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid
 LEFT JOIN pg_catalog.pg_rewrite r ON r.ev_class = c.oid AND r.ev_type = '1'
 WHERE {fingerprints.RELATION_KINDS} AND c.relname IN (
     SELECT pg_catalog.unnest($1::name[]) UNION
+    {f"{foreign_keys.WITH_PARENTS} UNION" if with_parents else ""}
     SELECT c.relname {_USERS_TABLES} AND (SELECT count(*) <= {_FEW_TABLES} {_USERS_TABLES}))
 """
 

@@ -25,6 +25,7 @@ _PASSWORDS = re.compile(
 FLAGS: Spelling = {
     Option.WRITABLE: "--write",
     Option.ISOLATED: "--isolated",
+    Option.ISOLATED_JOINS: "--isolated=joins",
     Option.NOT_ISOLATED: "--no-isolated",
     Option.NOT_ATOMIC: "--no-atomic",
     Option.PARTIAL: "--partial",

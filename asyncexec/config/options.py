@@ -18,13 +18,15 @@ from asyncexec.config.discovery import ShardSearch, read_searches
 from asyncexec.config.files import read_files
 from asyncexec.config.placement.placements import Placement
 from asyncexec.config.placement.reading import read_placements
-from asyncexec.errors import ConfigurationError, suggest, under_key
+from asyncexec.errors import ConfigurationError, Phrase, ValueKind, suggest, under_key
 from asyncexec.postgres.connect.dsn import Dsn
 from asyncexec.postgres.pool.endpoint import Limits
 from asyncexec.postgres.pool.pools import Pools
 from asyncexec.runtime.budget import default_total
 from asyncexec.runtime.tasks import Tasks
 from asyncexec.storage.sources import FileSource
+
+Isolation = bool | Literal["joins"]
 
 MAX_FETCH_SIZE = 2**31 - 1
 MAX_PREFETCH = 1024
@@ -56,10 +58,15 @@ class Options:
     placements: tuple[Placement, ...] = ()
     discover: tuple[ShardSearch, ...] = ()
     refresh_interval: float = 60.0
-    isolated: bool | None = None
+    isolated: Isolation | None = None
     evaluator: str | Dsn | Literal[False] | None = None
     trusted_functions: frozenset[str] = frozenset()
     files: Mapping[str, FileSource] = field(default_factory=dict)
+
+    @property
+    def runs_per_tenant(self) -> bool:
+        """Whether each tenant runs a query's joins and subqueries by itself."""
+        return self.isolated is True
 
     def new_pools(self, tasks: Tasks) -> Pools:
         return Pools(
@@ -105,6 +112,13 @@ def _check_setting(key: object, setting: object) -> None:
         raise ConfigurationError(f'the setting "{key}" is managed by the executor')
 
 
+def _isolation(name: str, value: object) -> object:
+    if not isinstance(value, bool) and value != "joins":
+        message = Phrase(f"{name} must be ", ValueKind.BOOLEAN, f', or "joins", not {value!r}')
+        raise ConfigurationError(message)
+    return value
+
+
 def _evaluator(name: str, value: object) -> object:
     if value is not False and not isinstance(value, str):
         raise ConfigurationError(f"{name} must be a shard's name, a DSN or False")
@@ -130,7 +144,7 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "placements": lambda name, value: read_placements(value),
     "discover": lambda name, value: read_searches(value),
     "refresh_interval": seconds,
-    "isolated": flag,
+    "isolated": _isolation,
     "evaluator": _evaluator,
     "files": lambda name, value: read_files(value),
     "trusted_functions": lambda name, value: frozenset(names(name, value)),

@@ -70,7 +70,7 @@ class Context:
     ) -> None:
         self.catalog = catalog
         self.options = catalog.options
-        self.isolated = bool(catalog.options.isolated)
+        self.isolated = catalog.options.runs_per_tenant
         self.shards = shard_set.shards
         self.bound = bound
         self.parameters: Sequence[PgType] = ()

@@ -85,7 +85,7 @@ async def make_plan(
     if attempt.partial and parsed.writes:
         raise PlanError("a statement that writes or locks rows cannot be partial")
     left_out = shard_set.left_out if attempt.partial else ()
-    disabled = _switched_off(disabled_rules, attempt, isolated=bool(catalog.options.isolated))
+    disabled = _switched_off(disabled_rules, attempt, isolated=catalog.options.runs_per_tenant)
 
     def context_of(statement: Tree) -> Context:
         hosts = shard_set.shards

@@ -4,7 +4,7 @@ Every condition that counts here is false for NULL, so it prunes under an outer 
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from asyncexec.catalog.catalog import Catalog, Table
@@ -50,7 +50,7 @@ class Pruner:
             self._unknown = {UNDISCOVERED, *placed} - catalog.all_shards.keys()
         insert = bound.block.find(Insert)
         self._filled = insert.target if insert and insert.source else None
-        if catalog.options.isolated:
+        if catalog.options.runs_per_tenant:
             self._tests = [self._for_tenant(source) for source in bound.tables]
         else:
             self._tests = [self._for_table(source, frozenset()) for source in bound.tables]
@@ -87,6 +87,7 @@ class Pruner:
                 self._for_column(source, name, locate, seen)
                 for name, locate in self._keys(source).items()
             ]
+            + [self._for_table(other, seen) for other in _beside(source) if other not in seen]
         )
         shared = source is self._filled and len(source.table.holders) < len(source.table.relations)
         return partial(_with_holders, source.table, test) if test and shared else test
@@ -191,6 +192,26 @@ def _with_holders(table: Table, test: Test, args: Sequence[object]) -> Kept:
     kept = test(args)
     seen = {table.holders[table.relations[name]] for name in kept or () if name in table.relations}
     return kept | seen if kept and seen else None
+
+
+def _beside(source: TableSource) -> Iterator[TableSource]:
+    """The tables with whose rows its own are joined by `_shard`, or along a foreign key."""
+    equal = {pair for pair in equalities(source.conditions) if pair[0][0] is source}
+    for other in {other for _, (other, _) in equal}:
+        if isinstance(other, TableSource) and any(
+            family == theirs
+            and all(((source, a), (other, b)) in equal for a, b in zip(ours, names, strict=True))
+            for family, ours in _links(source)
+            for theirs, names in _links(other)
+        ):
+            yield other
+
+
+def _links(source: TableSource) -> Sequence[tuple[object, tuple[str, ...]]]:
+    table = source.table
+    has_shard = source.sharded and SHARD not in source.names and table.files is None
+    is_own = len(table.holders) == len(table.relations)
+    return [*source.links, (SHARD, (SHARD,))] if has_shard and is_own else source.links
 
 
 def _same_family(source: Source, name: str, other: Source, theirs: str) -> bool:

@@ -25,7 +25,7 @@ from asyncexec.planner.logical.writes import Insert, without_source
 def are_kept_apart(catalog: Catalog) -> bool:
     """Whether the shards are tenants whose rows the user has not agreed to mix."""
     isolated = catalog.options.isolated
-    return catalog.shards.are_tenants if isolated is None else isolated
+    return catalog.shards.are_tenants if isolated is None else bool(isolated)
 
 
 def refuse_mixing(bound: Bound) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.planner import tenants
 from asyncexec.planner.bind.calls import Calls
+from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.queries import Binder
 from asyncexec.planner.bind.tables import TableLookup
 from asyncexec.planner.bind.writes import bind_write
@@ -47,7 +48,8 @@ def bind(
     )
     bound.locks = contains(bound.block, Lock)
     _rename_namesakes(bound.block)
-    if catalog.options.isolated:
+    link_tables(catalog, bound)
+    if catalog.options.runs_per_tenant:
         tenants.mark_outermost_blocks(bound)
     lookup.search_path.settle(bound)
     return bound

@@ -69,7 +69,8 @@ class Calls:
             trusted = self._catalog.options.trusted_functions & {call.name, ".".join(path)}
             if call.opaque and not trusted:
                 bound.opaque_functions.append(call.name)
-                call = self._in_tenants(call, path) if self._catalog.options.isolated else call
+                if self._catalog.options.runs_per_tenant:
+                    call = self._in_tenants(call, path)
         if call.window:
             space.draft.windowed = True
         elif is_aggregate:

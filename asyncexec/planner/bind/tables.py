@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from asyncexec.catalog.ancestry import with_inherited_key
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.bind.calls import Calls
@@ -40,7 +41,8 @@ class TableLookup:
 
     def find(self, path: Sequence[str]) -> Table:
         if (key := tuple(path)) not in self._found:
-            self._found[key] = self._catalog.find(path, self._shards, self._left_out)
+            table = self._catalog.find(path, self._shards, self._left_out)
+            self._found[key] = with_inherited_key(self._catalog, table)
         return self._found[key]
 
     def source(self, table: Table, reference: Tree, alias: str, level: Level) -> TableSource:
@@ -60,12 +62,15 @@ class TableLookup:
             varies=table.replicated and any(self._calls.varies(*node) for node in inside.nodes),
             of_tenants=self.search_path.of_tenants and self.search_path.is_tenants_own(table),
         )
+        if table.placed_by:
+            source.relies_on_keys_of += (table, *table.placed_by[:-1])
         self._bound.tables.append(source)
         return source
 
     def check_sample(self, clause: Tree) -> None:
         """Each shard computes the arguments of a TABLESAMPLE for itself."""
-        if reads_shards(clause) and len(self._shards) > 1 and not self._catalog.options.isolated:
+        spans_shards = len(self._shards) > 1 and not self._catalog.options.runs_per_tenant
+        if spans_shards and reads_shards(clause):
             raise UnsupportedError(
                 "a subquery in TABLESAMPLE would see only one shard's rows",
                 sqlstate="0A000",
@@ -79,7 +84,7 @@ class TableLookup:
             return False
         if options.files and any(t.files and t.relations for t in self._inside(table).tables):
             return True
-        return not (options.isolated or len(self._shards) == 1 or table.replicated)
+        return not (options.runs_per_tenant or len(self._shards) == 1 or table.replicated)
 
     @contextmanager
     def inside_view(self, view: Table) -> Iterator[None]:

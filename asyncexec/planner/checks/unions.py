@@ -27,7 +27,7 @@ def system_shards(
     """
     system = [s for s in bound.tables if _is_system(s.table) and _spans_databases(s, shards)]
     plain = [source for source in system if SHARD not in source.used]
-    if not plain or catalog.options.isolated:
+    if not plain or catalog.options.runs_per_tenant:
         return ()
     others = (s for s in bound.tables if s not in plain and s.sharded)
     meets_other_oids = any(s in system or "tableoid" in s.used for s in others)
@@ -48,7 +48,7 @@ def check_materialized_views(
     catalog: Catalog, bound: Bound, shards: Mapping[str, Shard], left_out: Collection[str]
 ) -> None:
     """Each shard has computed its own from its own rows, which is right only for some queries."""
-    for source in () if catalog.options.isolated else bound.tables:
+    for source in () if catalog.options.runs_per_tenant else bound.tables:
         table = source.table
         if len(table.holders) < 2 or table.replicated or table.placement or SHARD in source.used:
             continue

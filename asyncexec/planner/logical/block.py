@@ -269,7 +269,7 @@ class SetOp(Plan):
             if rows.whole and other.whole:
                 rows = rows.join(other, "inner")
             elif rows.spread and other[:2] == rows[:2]:
-                rows = rows._replace(keys=_common_keys(rows, other, operator))
+                rows = rows._replace(keys=_common_keys(rows, other, operator), links=frozenset())
                 if operator != "UNION ALL" and not any(key.not_null for key in rows.keys):
                     return SCATTERED
             else:

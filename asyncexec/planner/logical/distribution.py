@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from enum import Enum, auto
+from itertools import product
 from typing import Literal, NamedTuple
 
 from asyncexec.planner.logical.sources import Term
@@ -24,6 +26,14 @@ class Key(NamedTuple):
     not_null: bool  # NULL keys are promised nothing
 
 
+class Link(NamedTuple):
+    """Columns that hold a parent's key. Rows that are equal in all of them are on one shard."""
+
+    family: object
+    columns: tuple[Term | int, ...]
+    not_null: bool
+
+
 JoinKind = Literal["inner", "left", "right", "full", "semi", "anti"]
 
 
@@ -32,6 +42,7 @@ class Distribution(NamedTuple):
     shards: tuple[str, ...] = ()  # none, for whole rows that need no table
     keys: frozenset[Key] = frozenset()
     repeatable: bool = True  # each shard would compute the same
+    links: frozenset[Link] = frozenset()
 
     @classmethod
     def over(cls, shards: Iterable[str]) -> Distribution:
@@ -60,14 +71,41 @@ class Distribution(NamedTuple):
 
     def keeps_together(self, columns: Collection[Term]) -> bool:
         """Whether rows that agree in `columns` are on one shard."""
-        return any(key.not_null and key.column in columns for key in self.keys)
+        return any(key.not_null and key.column in columns for key in self.keys) or any(
+            link.not_null and all(column in columns for column in link.columns)
+            for link in self.links
+        )
+
+    def meets(
+        self, other: Distribution, equal: Collection[object], *, never_null: bool = False
+    ) -> bool:
+        """Whether rows of the two are on one shard if these pairs of their columns are `equal`."""
+        return any(
+            a.family == b.family
+            and ((a.not_null and b.not_null) or not never_null)
+            and all(pair in equal for pair in zip(a.columns, b.columns, strict=True))
+            for a in self._all_links()
+            for b in other._all_links()
+        )
+
+    def _all_links(self) -> Iterator[Link]:
+        yield from (Link(key.family, (key.column,), key.not_null) for key in self.keys)
+        yield from self.links
 
     def renamed(self, columns: Iterable[tuple[Term | int | None, Term | int]]) -> Distribution:
         """With its keys under new names. Those that get none are dropped."""
-        if not self.keys:
+        if not (self.keys or self.links):
             return self
-        pairs = ((key, new) for old, new in columns for key in self.keys if key.column == old)
-        return self._replace(keys=frozenset(key._replace(column=new) for key, new in pairs))
+        names: defaultdict[object, list[Term | int]] = defaultdict(list)
+        for old, new in columns:
+            names[old].append(new)
+        keys = (key._replace(column=new) for key in self.keys for new in names[key.column])
+        links = (
+            link._replace(columns=new)
+            for link in self.links
+            for new in product(*map(names.__getitem__, link.columns))
+        )
+        return self._replace(keys=frozenset(keys), links=frozenset(links))
 
     def join(
         self, other: Distribution, kind: JoinKind, equal: Collection[tuple[Term, Term]] = ()
@@ -88,18 +126,16 @@ class Distribution(NamedTuple):
         if right.whole:
             # Its unmatched rows would come once from each shard.
             return left if kind != "full" and right.repeatable else SCATTERED
-        if not common or not any(
-            a.family == b.family and (a.column, b.column) in equal
-            for a in left.keys
-            for b in right.keys
-        ):
+        if not (common and left.meets(right, equal)):
             return SCATTERED
         if kind == "full":
             same = len(common) == len(right.shards)
             return Distribution(Layout.SPREAD, common) if same else SCATTERED
         # A key that an outer join may have made NULL names no shard.
-        keys = left.keys | right.keys if kind == "inner" else left.keys
-        return Distribution(Layout.SPREAD, common, keys)
+        if kind != "inner":
+            return Distribution(Layout.SPREAD, common, left.keys, links=left.links)
+        keys, links = left.keys | right.keys, left.links | right.links
+        return Distribution(Layout.SPREAD, common, keys, links=links)
 
 
 ANYWHERE = Distribution(Layout.WHOLE)

@@ -16,6 +16,7 @@ from asyncexec.planner.logical.distribution import (
     JoinKind,
     Key,
     Layout,
+    Link,
 )
 from asyncexec.planner.logical.expressions import Call
 from asyncexec.planner.logical.plan import (
@@ -84,11 +85,12 @@ class Scan(Leaf):
         keys = [] if SHARD in source.names else [Key(SHARD, (source, SHARD), True)]
         for name, real in source.real_names.items():
             if real == table.key:
-                not_null = all(
-                    real in r.columns and r.columns[real].not_null for r in table.holders
-                )
-                keys.append(Key(table.placement, (source, name), not_null))
-        return Distribution(Layout.SPREAD, tuple(table.holders.values()), frozenset(keys))
+                keys.append(Key(table.placement, (source, name), source.is_never_null(name)))
+        links = frozenset(
+            Link(family, tuple((source, n) for n in names), all(map(source.is_never_null, names)))
+            for family, names in source.links
+        )
+        return Distribution(Layout.SPREAD, (*table.holders.values(),), frozenset(keys), links=links)
 
     def signature(self) -> Hashable:
         source, table = self.source, self.table

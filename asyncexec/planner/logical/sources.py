@@ -58,10 +58,17 @@ class TableSource(Source):
     sample: Template | None = None
     varies: bool = False  # it is a view whose copies may each give other rows
     read_whole: bool = False  # so a column that is added changes the answer
+    # Columns that hold a parent's key, each with that key. Its equal values are on one shard.
+    links: list[tuple[object, tuple[str, ...]]] = field(default_factory=list)
+    relies_on_keys_of: list[Table] = field(default_factory=list)  # their primary and foreign ones
 
     @property
     def sharded(self) -> bool:
         return self.table.is_sharded
+
+    def is_never_null(self, name: str) -> bool:
+        real = self.real_names[name]
+        return all(real in r.columns and r.columns[real].not_null for r in self.table.holders)
 
 
 @dataclass(eq=False)

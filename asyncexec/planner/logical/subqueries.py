@@ -71,14 +71,8 @@ class SubLink(Subquery):
         inner = self.block.distribution
         if not inner.spread or not {*outer.shards} <= {*inner.shards}:
             return False
-        return any(
-            ours.family == theirs.family
-            and (ours.column, theirs.column) == (identity_of(value), position)
-            and ((ours.not_null and theirs.not_null) or not never_null)
-            for position, value in enumerate(self.tested_values)
-            for ours in outer.keys
-            for theirs in inner.keys
-        )
+        equal = {(identity_of(value), at) for at, value in enumerate(self.tested_values)}
+        return outer.meets(inner, equal, never_null=never_null)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from asyncexec.catalog import fingerprints as facts
+from asyncexec.catalog import foreign_keys
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.catalog.database import Relation
 from asyncexec.catalog.effects import read_hooks
@@ -67,6 +68,7 @@ class _Use:
     keys: bool = False
     defaults: bool = False
     expanded: bool = False
+    foreign_keys: bool = False
 
 
 class Assumptions:
@@ -92,6 +94,12 @@ class Assumptions:
             self._schemas |= code.schemas
         self._uses = [*map(self._use_of, bound.tables)]
         self._uses += (_Use(view, None, expanded=True) for view in bound.views)
+        self._uses += (
+            _Use(table.on(source.table.relations), frozenset(), keys=True, foreign_keys=True)
+            for source in bound.tables
+            for table in dict.fromkeys(source.relies_on_keys_of)
+            if not source.table.vacant
+        )
         self._guarded: set[str] = set()
 
     def add(self, tables: Iterable[Table], functions: Iterable[str]) -> None:
@@ -178,7 +186,7 @@ class Assumptions:
         return _Use(
             table,
             None if whole else frozenset(used),
-            keys=table.written or table.files is not None or self._uses_keys,
+            keys=self._uses_keys or table.written or bool(table.files or source.relies_on_keys_of),
             defaults=table.written and (whole or self._asks_defaults),
         )
 
@@ -209,6 +217,9 @@ class Assumptions:
         yield from _column_checks(use, relations, oids)
         if use.keys:
             yield check(facts.KEYS)
+        if use.foreign_keys:
+            expected = sum(relation.foreign_keys.fingerprint for relation in relations)
+            yield Check(foreign_keys.FACT, (oids,), expected, by_table=True)
         if any(relation.ancestors for relation in relations):
             yield check(facts.PARENTS)
         if any(relation.has_policies for relation in relations):
