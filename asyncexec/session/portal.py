@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -22,11 +23,13 @@ from asyncexec.errors import (
     UnsupportedError,
 )
 from asyncexec.execution import explain
+from asyncexec.execution.output import Outlet
 from asyncexec.execution.plan_state import PlanState
 from asyncexec.execution.query import Query
 from asyncexec.execution.requirements import changes_rows
 from asyncexec.nodes import LocalScan, Node
 from asyncexec.nodes.select import Select
+from asyncexec.planner.planning import Planned
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.guard import GuardFailed
 from asyncexec.runtime.stats import QueryStats
@@ -67,10 +70,13 @@ class Portal:
 
     #: Its latest try, for whoever shows progress. None while it is being planned.
     query: Query | None = None
+    #: It is shown each plan before that runs, and may refuse it.
+    check: Callable[[Planned], None] | None = None
+    _next_plan: Node | None = None
     _unfinished: Mapping[str, Error] = MappingProxyType({})
     _collisions = 0
     _effects = 0  # of its transaction's earlier statements
-    _admitted = _noted = _repeatable = _wrote = False
+    _admitted = _gave_rows = _noted = _repeatable = _wrote = False
 
     def __init__(
         self, planning: Planning, data: Feed | None = None, *, first_row_only: bool = False
@@ -91,34 +97,44 @@ class Portal:
         args = planning.args
         return replace(plan, args=args) if isinstance(plan, Select) and args else plan
 
-    async def describe(self) -> Description:
+    async def look_ahead(self) -> Node:
+        """The plan that it will try first, for a client that chooses by it how to run it."""
+        self._next_plan = await self._plan(to_run=True)
+        return self._next_plan
+
+    async def describe(self, *, verified: bool = False) -> Description:
+        """If it is to be `verified`, a shard is asked whether a kept plan still holds."""
         self._planning.as_written = True
         await self._plan()
+        if verified and await self._planning.is_stale(self._context):
+            await self.restart_after(GuardFailed())
+            await self._plan()
         if (planned := self._planning.planned) is None:
             raise UnsupportedError("only SQL that is planned can be described", sqlstate="0A000")
         columns = _QUERY_PLAN if planned.parsed.explain else planned.columns
         return Description(tuple(planned.parameters), columns)
 
-    async def explain(self, *, analyze: bool) -> str:
+    async def explain(self, *, analyze: bool, render: explain.Render = explain.render) -> str:
         self._planning.as_written = True
         if not analyze:
-            return explain.render(PlanState.of(await self._plan()), None)
+            return render(PlanState.of(await self._plan()), None)
         while True:
             query = await self.start(measuring=True)
             try:
                 async for _ in query.output:
                     pass
-                return explain.render(query.root, query.stats)
+                return render(query.root, query.stats)
             except Error as error:
                 await self.restart_after(error)
             finally:
                 await query.close()
 
-    async def collect(self) -> Outcome:
+    async def collect(self, outlet: Outlet | None = None) -> Outcome:
+        """With an `outlet`, the outcome has only the last rows of a large result."""
         log = StatementLog(self._planning.query)
         try:
             with log.span.inside():
-                query, batches = await self._collect()
+                query, batches = await self._collect(outlet)
         except BaseException as error:
             self._restate(error)
             log.end(error)
@@ -184,7 +200,8 @@ class Portal:
         """Returns if starting again may help; else raises."""
         try:
             block = self._planning.context.block
-            if isinstance(error, ClosedError | UnknownOutcome) or (block and block.has_failed):
+            is_final = self._gave_rows or isinstance(error, ClosedError | UnknownOutcome)
+            if is_final or (block and block.has_failed):
                 raise error
             self._context.state.check_usable()
             await self.end(commit=False)
@@ -212,6 +229,11 @@ class Portal:
         block = self._context.block
         if block is not None and (self._wrote or not isinstance(error, ClosedError)):
             block.fail(error, self.query)
+
+    @property
+    def planned(self) -> Planned | None:
+        """Its latest plan, if the planner has made it."""
+        return self._planning.planned
 
     @property
     def has_own_transaction(self) -> bool:
@@ -246,6 +268,9 @@ class Portal:
 
     async def _plan(self, *, to_run: bool = False) -> Node:
         planning = self._planning
+        if self._next_plan is not None:
+            plan, self._next_plan = self._next_plan, None
+            return plan
         if not self._admitted:
             self._admitted = True
             if turn := planning.admit():
@@ -258,6 +283,8 @@ class Portal:
                 break
             except Error as error:
                 await self.restart_after(error)
+        if self.check is not None and planning.planned is not None:
+            self.check(planning.planned)
         # A partial answer can do without a busy shard.
         if to_run and not self._context.partial and (not planning.explains or self._analyzes):
             if backlog := planning.backlog_wait(plan):
@@ -286,8 +313,10 @@ class Portal:
         lines = (await self.explain(analyze=self._analyzes)).split("\n")
         return LocalScan(pa.table({_QUERY_PLAN[0].name: lines}))
 
-    async def _collect(self) -> tuple[Query, list[Batch]]:
+    async def _collect(self, outlet: Outlet | None) -> tuple[Query, list[Batch]]:
         planning = self._planning
+        if outlet is not None:
+            outlet = partial(self._give, outlet)
         while True:
             plan = await self._plan(to_run=True)
             if planning.explains:
@@ -297,11 +326,15 @@ class Portal:
             if planning.planned is None and self._context.block is not None:
                 self._wrote = True
             try:
-                batches = await query.collect()
+                batches = await query.collect(outlet)
                 await self.confirm(query)
                 return query, batches
             except Error as error:
                 await self.restart_after(error)
+
+    def _give(self, outlet: Outlet, batch: Batch) -> Awaitable[None]:
+        self._gave_rows = True
+        return outlet(batch)
 
     async def _prepare(
         self, plan: Node, *, first_row_only: bool = False, streams: bool = False

@@ -145,7 +145,7 @@ class Session:
         self, statement: Statement, args: Sequence[object] = (), options: ExecuteOptions = _DEFAULTS
     ) -> Portal:
         """For a client that wants its plan, or a `Cursor` over its rows."""
-        planning = Planning(self._context(statement.only, options), statement, args)
+        planning = Planning(self.context(statement.only, options), statement, args)
         return Portal(planning, options.data, first_row_only=options.first_row_only)
 
     def execute(
@@ -167,7 +167,7 @@ class Session:
         only: tuple[str, ...] | None = None,
     ) -> Outcome:
         """Whatever it has to ask, it asks of the shards `only`."""
-        context, failures = self._context(only, options), dict[str, Error]()
+        context, failures = self.context(only, options), dict[str, Error]()
         if command.unsupported or command.kind is CommandKind.TWO_PHASE:
             raise self.fail(command.refusal())
         if args:
@@ -213,7 +213,9 @@ class Session:
         if self.block is not None:
             await self.rollback()
 
-    def _context(self, only: tuple[str, ...] | None, options: ExecuteOptions) -> StatementContext:
+    def context(
+        self, only: tuple[str, ...] | None = None, options: ExecuteOptions = _DEFAULTS
+    ) -> StatementContext:
         self._check_open()
         block, settings, (timeout, partial, atomic) = self.block, self.settings, options[:3]
         if options.discloses:
@@ -237,7 +239,7 @@ class Session:
             partial,
             atomic,
             self._partitions,
-            None if self.shared and block is None else self._change_setting,
+            None if self.shared and block is None else self.change_setting,
             self.notices,
         )
 
@@ -254,7 +256,7 @@ class Session:
         if command.kind is CommandKind.BEGIN:
             self.begin(TransactionOptions())
             try:
-                await self._set_modes(command.settings)
+                await self.set_modes(command.settings)
             except BaseException:
                 await self.rollback()
                 raise
@@ -286,16 +288,17 @@ class Session:
                 await set_constraints(context, command)
         elif kind is CommandKind.RESET_ALL:
             for name in {name.lower() for name, _ in self.settings.given} - _NOT_RESET_WITH_ALL:
-                self._change_setting(name, None, False)
+                self.change_setting(name, None, False)
         elif any(name in setting.MODES for name, _ in command.settings):
-            await self._set_modes(command.settings)
+            await self.set_modes(command.settings)
         else:
             for name, value in command.settings:
                 value = await setting.checked(context, name, value)
                 if setting.can_be_kept(context, name):
-                    self._change_setting(name, value, command.local)
+                    self.change_setting(name, value, command.local)
 
-    async def _set_modes(self, modes: Settings) -> None:
+    async def set_modes(self, modes: Settings) -> None:
+        """Those of its transaction, if it has one."""
         if (block := self.block) is None:
             return
         for name, value in modes:
@@ -305,10 +308,13 @@ class Session:
                 await block.set_isolation(setting.read_isolation(name, value))
             elif name == setting.READ_ONLY:
                 block.set_read_only(setting.read_flag(name, value))
+            elif name in self.settings.withheld:
+                self.change_setting(name, "on" if setting.read_flag(name, value) else "off", True)
             elif setting.read_flag(name, value):
                 raise UnsupportedError("a transaction cannot be DEFERRABLE", sqlstate="0A000")
 
-    def _change_setting(self, name: str, value: str | None, local: bool) -> None:
+    def change_setting(self, name: str, value: str | None, local: bool) -> None:
+        """To a value that has been checked. None resets it."""
         value = self.first_settings.get(name) if value is None else value
         if name == setting.READ_ONLY:
             if self.block is not None and value is not None:

@@ -195,8 +195,24 @@ class TransactionBlock:
             raise _too_late(
                 "SET TRANSACTION ISOLATION LEVEL must not be called in a subtransaction"
             )
-        self.options, unused = replace(self.options, isolation=level), self.transaction
-        self.transaction = self._new_transaction()
+        self.options = replace(self.options, isolation=level)
+        await self._begin_anew()
+
+    async def reach(self, only: Sequence[str] | None) -> None:
+        """For a statement that may use those shards, whatever was said at its beginning."""
+        if self.only is None or only == self.only:
+            return
+        if not databases_of(self._state, only) <= databases_of(self._state, self.only):
+            if self._begun_queries:
+                raise _too_late(
+                    "a transaction that began on some shards can be given others only before any "
+                    "query"
+                )
+            self.only = None
+            await self._begin_anew()
+
+    async def _begin_anew(self) -> None:
+        unused, self.transaction = self.transaction, self._new_transaction()
         self.transaction.replay = unused.replay
         await unused.rollback()
 

@@ -57,6 +57,7 @@ class Code:
     schemas: set[str] = field(default_factory=set)  # whatever stands before a dot
     called: set[str] = field(default_factory=set)
     settings: set[str] = field(default_factory=set)  # that it may change, by their whole names
+    lasting_settings: set[str] = field(default_factory=set)  # of those, not only locally
     dynamic: bool = False  # it runs SQL that is not in its text
     replaces_row: bool = False  # as a trigger, it may give another row than NEW or OLD
 
@@ -87,7 +88,9 @@ def _read(text: str, trigger: bool) -> Code:
     code, words = Code(), _Words(raw)
     _note_relations(code, words)
     code.assigned.update(_set_columns(words))
-    code.settings.update(_changed_settings(words))
+    for setting, lasts in _changed_settings(words):
+        code.settings.add(setting)
+        code.lasting_settings.update([setting] * lasts)
     if not _REFILLING.isdisjoint(words.keys) and {"add", "type", "partition"} & {*words.keys}:
         code.refilled |= code.altered
     if trigger:
@@ -230,17 +233,30 @@ def _set_columns(words: _Words) -> Iterator[str]:
             yield name
 
 
-def _changed_settings(words: _Words) -> Iterator[str]:
+def _changed_settings(words: _Words) -> Iterator[tuple[str, bool]]:
+    """Each with whether the change surely outlasts its transaction."""
     for at, word in enumerate(words.keys):
         if word == "set_config" and words[at + 1] == "(":
             name = words.string(at + 2) if words[at + 3] in (",", "::") else None
-            yield name.lower() if name else ANY_SETTING
+            is_local = _last_argument(words, at + 1).strip("'")
+            yield name.lower() if name else ANY_SETTING, is_local in ("false", "f", "off", "0")
         elif word in ("set", "reset") and (not at or words[at - 1] in _BEFORE_STATEMENTS):
             first = last = at + 1 + (words[at + 1] in ("local", "session"))
             while words[last + 1] == ".":
                 last += 2
             name = ".".join(words.name(n) or "" for n in range(first, last + 1, 2))
-            yield "timezone" if name == "time" else name.lower()
+            yield "timezone" if name == "time" else name.lower(), words[at + 1] != "local"
+
+
+def _last_argument(words: _Words, bracket: int) -> str:
+    """Its first word, of the call whose arguments begin at `bracket`."""
+    depth, last = 0, bracket
+    for at in range(bracket, len(words.keys)):
+        depth += (words[at] in ("(", "[")) - (words[at] in (")", "]"))
+        if not depth:
+            break
+        last = at if depth == 1 and words[at] == "," else last
+    return words[last + 1]
 
 
 def _note_new_row(code: Code, words: _Words) -> None:

@@ -29,8 +29,10 @@ FROM pg_catalog.unnest($1::text[]) AS wanted WHERE wanted LIKE '%.%'
     OR wanted IN (SELECT pg_catalog.lower(name) FROM pg_catalog.pg_show_all_settings()
                   WHERE source = 'session')"""
 
-# The settings that the code behind some functions names.
-_named: WeakKeyDictionary[Catalog, dict[object, set[str]]] = WeakKeyDictionary()
+_NO_CODE = Code()
+
+# The code behind some functions.
+_named: WeakKeyDictionary[Catalog, dict[object, Code]] = WeakKeyDictionary()
 
 
 async def follow(context: StatementContext, query: Query, sql: str, args: Sequence[object]) -> None:
@@ -52,13 +54,26 @@ async def follow(context: StatementContext, query: Query, sql: str, args: Sequen
                 spelled = await checked(context, name, value) if is_read else value
                 context.change_setting(name, spelled, local)
     elif context.block is not None:
-        code = read_code(sql)
-        names = code.settings | await _named_by_functions(context, code, shards[0])
+        own = read_code(sql)
+        called = await _called_code(context, own, shards[0])
+        names = own.settings | called.settings
+        lasting = own.lasting_settings | called.lasting_settings
         if ANY_SETTING in names:
             guesses = dict.fromkeys(_WORD.findall(f"{args!r} {sql}".lower()))
             names = names - {ANY_SETTING} | {*[*guesses][:_MAX_GUESSES]}
+        lasting = names if ANY_SETTING in lasting else lasting
         for name, value in (await _changed(context, shards, names)).items():
-            context.change_setting(name, value, True)
+            context.change_setting(name, value, name not in lasting)
+
+
+async def needs_a_transaction(
+    context: StatementContext, sql: str, args: Sequence[object], shard: Shard
+) -> bool:
+    """Whether a query may leave a setting, whose value `follow` could not read after a commit."""
+    if (calls := calls_in(sql)) is not None and _constants(calls, args) is not None:
+        return False
+    own = read_code(sql)
+    return bool(own.lasting_settings or (await _called_code(context, own, shard)).lasting_settings)
 
 
 def _constants(calls: Calls, args: Sequence[object]) -> list[tuple[str, str | None, bool]] | None:
@@ -82,19 +97,19 @@ def _constants(calls: Calls, args: Sequence[object]) -> list[tuple[str, str | No
     return constants
 
 
-async def _named_by_functions(context: StatementContext, code: Code, shard: Shard) -> set[str]:
+async def _called_code(context: StatementContext, code: Code, shard: Shard) -> Code:
     catalog = context.planner.catalog
     known = catalog.database(shard).functions
     called = {n for n in code.called if any(f.opaque and f.volatile for f in known.get(n, ()))}
     if not called:
-        return set()
+        return _NO_CODE
     kept, key = _named.setdefault(catalog, {}), (shard, frozenset(called))
-    if (names := kept.get(key)) is None:
+    if (found := kept.get(key)) is None:
         reach = await reach_of(context, Code(called=called, schemas=code.schemas), [shard])
         if len(kept) >= _MAX_KEPT_CALLS:
             kept.clear()
-        kept[key] = names = reach.code.settings
-    return names
+        kept[key] = found = reach.code
+    return found
 
 
 async def _changed(
