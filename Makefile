@@ -1,5 +1,5 @@
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py scripts/setup.sh $(shell find asyncexec -name '*.pyx' -o -name '*.pxd')
+BUILD_INPUTS := pyproject.toml setup.py scripts/setup.sh $(shell find asyncexec -name '*.pyx' -o -name '*.px[di]')
 # The PostgreSQL that set-up installed from conda-forge, if it had to.
 RUN := $$([ ! -d .postgres/bin ] || echo "env ASYNCEXEC_POSTGRES_BIN=$${ASYNCEXEC_POSTGRES_BIN:-.postgres/bin}")
 

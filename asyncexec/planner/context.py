@@ -30,7 +30,7 @@ from asyncexec.planner.sqlgen.shard_types import ShardTypes
 from asyncexec.planner.sqlgen.unparse import block_template
 from asyncexec.planner.sqlgen.writes import template_to_check, write_template
 from asyncexec.planner.switches import Feature
-from asyncexec.postgres.metadata_query import Description, MetadataQuery
+from asyncexec.postgres.metadata_query import Description, MetadataQuery, Origin
 from asyncexec.sql.deparse import Template
 from asyncexec.topology.session_settings import SessionSettings
 from asyncexec.topology.shard import Shard
@@ -75,6 +75,7 @@ class Context:
         self.bound = bound
         self.parameters: Sequence[PgType] = ()
         self.columns: Columns = ()
+        self.origin: Origin | None = None  # of those two
         self.args: Sequence[object] | None = args  # of the first call, to estimate by
         self.types = ShardTypes(catalog, bound)
         self.aliases = Aliases(leaf.source.unique_alias for leaf in find(bound.block, Leaf))
@@ -121,7 +122,7 @@ class Context:
 
     async def check(self) -> None:
         """Has a server find the statement's errors, its parameters and its columns."""
-        self.parameters, self.columns = await self.prepare(self.bound.block)
+        self.parameters, self.columns, self.origin = await self.prepare(self.bound.block)
         if len(self.args or ()) != len(self.parameters):
             self.args = None
 

@@ -38,7 +38,7 @@ from asyncexec.planner.switches import Feature
 from asyncexec.planner.workers.split import Partitions, split
 from asyncexec.planner.writes import refusals
 from asyncexec.planner.writes.plan import plan_write
-from asyncexec.postgres.metadata_query import Description
+from asyncexec.postgres.metadata_query import Description, Origin
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.sql.tree import Tree
 from asyncexec.storage.file_set import FileSet
@@ -55,6 +55,7 @@ class Planned(NamedTuple):
     parsed: Parsed
     parameters: Sequence[PgType]
     columns: Columns
+    origin: Origin | None  # of those two
     shards: Mapping[str, Shard]  # all that the statement could name
     catalog_made_at: float
     watched: Sequence[ReplaceableShard]  # if one goes silent, the statement starts again elsewhere
@@ -151,6 +152,7 @@ async def make_plan(
         parsed,
         context.parameters,
         context.columns,
+        context.origin,
         shards,
         catalog.made_at,
         () if bound.volatile or parsed.writes else shard_set.replaceable,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from asyncexec.postgres.failures import request_failure
@@ -16,11 +16,22 @@ from asyncexec.values import arrays
 from asyncexec.values.types import STRINGS, Column, Columns, PgType, array_of
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A description as its shard gave it, in that database's OIDs."""
+
+    shard: str
+    sql: str
+    parameter_oids: tuple[int, ...]
+    fields: tuple[messages.Field, ...]
+
+
 class Description(NamedTuple):
     """The types that a statement takes and gives."""
 
     parameters: tuple[PgType, ...]
     columns: Columns
+    origin: Origin | None = None
 
 
 def question(sql: str, *lists: Iterable[str]) -> Step:
@@ -87,4 +98,5 @@ class MetadataQuery:
                 base = replace(base, collation=found[position])
                 pg_type = base if pg_type.element is None else array_of(base)
             columns.append(Column(field.name, pg_type))
-        return Description(tuple(map(types.resolve, described.parameter_oids)), tuple(columns))
+        origin = Origin(self._shard, sql, described.parameter_oids, fields)
+        return Description(tuple(map(types.resolve, origin.parameter_oids)), tuple(columns), origin)

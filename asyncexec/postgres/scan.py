@@ -174,10 +174,10 @@ class Scan:
 
     def _assume(self, known: Description, kept: PreparedStatement | None) -> PreparedStatement:
         if kept is not None and kept.prepared_at >= self._spec.not_before:
-            if (kept.parameter_types, kept.columns) == known:
+            if (kept.parameter_types, kept.columns) == known[:2]:
                 return kept
         self._preparations += 1
-        return PreparedStatement.assumed(self._name(), self._spec.sql, *known)
+        return PreparedStatement.assumed(self._name(), self._spec.sql, *known[:2])
 
     async def _prepare(self) -> PreparedStatement:
         sql, types, name = self._spec.sql, self._lease.pool.types, self._name()

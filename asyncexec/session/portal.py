@@ -109,10 +109,18 @@ class Portal:
         if verified and await self._planning.is_stale(self._context):
             await self.restart_after(GuardFailed())
             await self._plan()
-        if (planned := self._planning.planned) is None:
+        if (description := self.description) is None:
             raise UnsupportedError("only SQL that is planned can be described", sqlstate="0A000")
-        columns = _QUERY_PLAN if planned.parsed.explain else planned.columns
-        return Description(tuple(planned.parameters), columns)
+        return description
+
+    @property
+    def description(self) -> Description | None:
+        """That of its latest plan, if the planner has made one."""
+        if (planned := self._planning.planned) is None:
+            return None
+        if planned.parsed.explain:
+            return Description(tuple(planned.parameters), _QUERY_PLAN)
+        return Description(tuple(planned.parameters), planned.columns, planned.origin)
 
     async def explain(self, *, analyze: bool, render: explain.Render = explain.render) -> str:
         self._planning.as_written = True

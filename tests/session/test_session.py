@@ -61,7 +61,7 @@ async def test_describe_gives_types_and_runs_nothing(open_session):
     session = await open_session()
 
     async def described(sql):
-        parameters, columns = await session.describe(session.prepare(sql))
+        parameters, columns, _ = await session.describe(session.prepare(sql))
         return [*map(str, parameters)], [(column.name, str(column.type)) for column in columns]
 
     count = "SELECT count(*) AS n, max(k) FROM t WHERE price > $2 AND k <> $1 AND k < 70"

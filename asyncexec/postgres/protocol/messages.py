@@ -2,8 +2,9 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncexec.postgres.codec.parameters import Binary, Parameter
 from asyncexec.postgres.codec.rope import Payload, Rope
@@ -35,12 +36,16 @@ _IN_BINARY = (Binary, Rope)
 _FIELD = struct.Struct("!IhIhih")
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True)
+class Field:
     """One column of a row description."""
 
     name: str
     type_oid: int
     typmod: int
+    # The table's column that it shows, if it is one.
+    table_oid: int = field(default=0, compare=False)
+    number: int = field(default=0, compare=False)
 
 
 def _message(kind: bytes, body: bytes) -> bytes:
@@ -75,10 +80,13 @@ def bind(
 
 
 def open_portal(
-    portal: bytes, statement: bytes = b"", parameters: Sequence[Parameter] = ()
+    portal: bytes,
+    statement: bytes = b"",
+    parameters: Sequence[Parameter] = (),
+    formats: bytes = b"\0\0",
 ) -> bytes:
     """As `bind`, for parameters that are all in memory."""
-    message = bind(portal, statement, parameters)
+    message = bind(portal, statement, parameters, formats)
     assert isinstance(message, bytes)
     return message
 
@@ -147,18 +155,22 @@ def read_row_description(body: bytes) -> tuple[Field, ...]:
     offset = 2
     for _ in range(int.from_bytes(body[:2])):
         end = body.index(0, offset)
-        _, _, type_oid, _, typmod, _ = _FIELD.unpack_from(body, end + 1)
-        fields.append(Field(body[offset:end].decode(), type_oid, typmod))
+        table_oid, number, type_oid, _, typmod, _ = _FIELD.unpack_from(body, end + 1)
+        fields.append(Field(body[offset:end].decode(), type_oid, typmod, table_oid, number))
         offset = end + 1 + _FIELD.size
     return tuple(fields)
 
 
 def read_text_row(body: bytes) -> list[str | None]:
-    values: list[str | None] = []
+    return [None if value is None else value.decode() for value in read_row(body)]
+
+
+def read_row(body: bytes) -> list[bytes | None]:
+    values: list[bytes | None] = []
     offset = 2
     for _ in range(int.from_bytes(body[:2])):
         (size,) = struct.unpack_from("!i", body, offset)
         offset += 4
-        values.append(None if size < 0 else body[offset : offset + size].decode())
+        values.append(None if size < 0 else body[offset : offset + size])
         offset += max(size, 0)
     return values

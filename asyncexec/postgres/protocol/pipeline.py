@@ -42,12 +42,21 @@ class Step:
 
     # Any ParseComplete, BindComplete and CloseComplete; and the CommandComplete, with its tag.
     completion = re.compile(rb"(?:[123]\0\0\0\x04)*(?:C\0\0\0.([^\0]*)\0)?", re.DOTALL)
+    read_row: Callable[[bytes], list[Any]] = staticmethod(messages.read_text_row)
 
     def __init__(self, payload: Payload, sink: RowSink | None = None) -> None:
         self.payload = payload
         self.sink = sink
         self.rows: list[list[Any]] = []
         self.tag: bytes | None = None  # None while the portal has more rows
+
+
+class BytesStep(Step):
+    """Keeps its rows' values as they come, in either format."""
+
+    __slots__ = ()
+
+    read_row = staticmethod(messages.read_row)
 
 
 class DescribeStep(Step):
@@ -164,7 +173,7 @@ class PipelinedRequest:
         elif kind == messages.PORTAL_SUSPENDED:
             self._position += 1
         elif kind == messages.DATA_ROW and step.sink is None:
-            step.rows.append(messages.read_text_row(body))
+            step.rows.append(step.read_row(body))
         elif kind == messages.PARAMETER_DESCRIPTION and isinstance(step, DescribeStep):
             step.parameter_oids = messages.read_parameter_description(body)
         elif kind in (messages.ROW_DESCRIPTION, messages.NO_DATA):

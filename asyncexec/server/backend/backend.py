@@ -7,11 +7,11 @@ from asyncexec.errors import Error
 from asyncexec.executor import Executor
 from asyncexec.server import replies, requests
 from asyncexec.server.stream import ClientStream
-from asyncexec.server.wire import rows
+from asyncexec.server.wire import Codec
 from asyncexec.session.commands import Command
 from asyncexec.session.cursor import Cursor
 from asyncexec.sql.parse import split
-from asyncexec.values.printing import Style
+from asyncexec.topology.shard import Shard
 
 _REPORTED = {
     "server_version": "15.0",
@@ -38,6 +38,7 @@ class Backend:
         self._only = executor.restriction
         self.activity: object = None
         self._stream = stream
+        self._codec = Codec(self.session, self._home)
         self._statements: dict[str, str] = {}
         self._portals: dict[str, tuple[str, Sequence[object]]] = {}
 
@@ -65,10 +66,11 @@ class Backend:
 
     async def describe(self, target: requests.Target) -> None:
         sql = self._portals[target.name][0] if target.is_portal else self._statements[target.name]
-        parameters, columns = await self.session.describe(self.session.prepare(sql, self._only))
+        description = await self.session.describe(self.session.prepare(sql, self._only))
+        signature = await self._codec.signature(description)
         if not target.is_portal:
-            self._stream.send(rows.parameter_description(parameters))
-        self._stream.send(rows.row_description(columns) if columns else replies.NO_DATA)
+            self._stream.send(signature.parameter_description)
+        self._stream.send(signature.row_description())
 
     async def execute(self, request: requests.Execute) -> None:
         await self._run(*self._portals[request.portal], describes=False)
@@ -94,6 +96,9 @@ class Backend:
     async def close(self) -> None:
         await self.session.close()
 
+    async def _home(self) -> Shard:
+        return next(iter(self.session.state.view(self._only).values()))
+
     async def _run(self, sql: str, args: Sequence[object], *, describes: bool) -> None:
         self.sql, stream = sql, self._stream
         statement = self.session.prepare(sql, self._only)
@@ -105,11 +110,14 @@ class Backend:
         try:
             await cursor.open()
             batch = await cursor.fetch()
+            assert cursor.portal.description is not None
+            signature = await self._codec.signature(cursor.portal.description)
+            writer = await self._codec.writer(signature)
             if describes and cursor.columns:
-                stream.send(rows.row_description(cursor.columns))
+                stream.send(signature.row_description())
             while batch is not None:
                 count += batch.num_rows
-                stream.send(rows.data_rows(batch, Style()))
+                stream.send(await writer.encode(batch))
                 await stream.drain()
                 batch = await cursor.fetch()
             whole = True

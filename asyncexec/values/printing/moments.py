@@ -22,14 +22,14 @@ _EPOCH = datetime.date(1970, 1, 1)
 _FIRST_DAY = (datetime.date(1, 2, 1) - _EPOCH).days
 _LAST_DAY = (datetime.date(9999, 12, 1) - _EPOCH).days
 _WEEKDAYS = "Mon Tue Wed Thu Fri Sat Sun".split()
-_MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
+MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 
 
 def print_dates(array: pa.Array, style: Style) -> pa.Array:
     days = buffers.numbers(array, np.int32)
     unusual = _is_unusual(days, style)
     texts = side_by_side([_iso_dates(np.where(unusual, 0, days))], array)
-    return patched(texts, unusual, days, partial(_date, style=style))
+    return patched(texts, unusual, days, partial(print_date, style=style))
 
 
 def print_times(array: pa.Array) -> pa.Array:
@@ -55,7 +55,7 @@ def print_timestamps(array: pa.Array, style: Style, *, zoned: bool) -> pa.Array:
             suffixes = one_by_one(pa.array(offsets), partial(_offset, style=style))
             texts = _iso_timestamps(local, b"", style, array)
             texts = pc.binary_join_element_wise(texts, suffixes, "")
-    return patched(texts, unusual, moments, partial(_timestamp, style=style, zone=zone))
+    return patched(texts, unusual, moments, partial(print_timestamp, style=style, zone=zone))
 
 
 def clock(microseconds: int, hour_digits: int = 2) -> str:
@@ -121,7 +121,7 @@ def _calendar(days: int) -> tuple[datetime.date, str, str]:
     return (date, f"{year:04}", "") if year > 0 else (date, f"{1 - year:04}", " BC")
 
 
-def _date(days: int, style: Style, time: str = "") -> str:
+def print_date(days: int, style: Style, time: str = "") -> str:
     if days in INT32_RANGE:
         return "infinity" if days > 0 else "-infinity"
     date, year, era = _calendar(days)
@@ -137,7 +137,7 @@ def _date(days: int, style: Style, time: str = "") -> str:
     return f"{year}-{month}-{day}{time}{era}"
 
 
-def _timestamp(moment: int, style: Style, zone: datetime.tzinfo | None) -> str:
+def print_timestamp(moment: int, style: Style, zone: datetime.tzinfo | None) -> str:
     if moment in INT64_RANGE:
         return "infinity" if moment > 0 else "-infinity"
     suffix = ""
@@ -147,9 +147,9 @@ def _timestamp(moment: int, style: Style, zone: datetime.tzinfo | None) -> str:
         suffix = _offset(offset, style) if style.dates in ("ISO", XSD) else f" {abbreviation}"
     days, time = divmod(moment, MICROSECONDS_PER_DAY)
     if style.dates != "Postgres":
-        return _date(days, style, f"{'T' if style.dates == XSD else ' '}{clock(time)}{suffix}")
+        return print_date(days, style, f"{'T' if style.dates == XSD else ' '}{clock(time)}{suffix}")
     date, year, era = _calendar(days)
-    day, month = f"{date.day:02}", _MONTHS[date.month - 1]
+    day, month = f"{date.day:02}", MONTHS[date.month - 1]
     named = f"{day} {month}" if style.day_first else f"{month} {day}"
     return f"{_WEEKDAYS[date.weekday()]} {named} {clock(time)} {year}{suffix}{era}"
 

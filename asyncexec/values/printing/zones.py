@@ -48,6 +48,10 @@ def local_time(zone: datetime.tzinfo, seconds: int) -> tuple[int, str]:
     return int((local.utcoffset() or datetime.timedelta()).total_seconds()), local.tzname() or ""
 
 
+def offset_at(zone: datetime.tzinfo, seconds: int) -> int:
+    return local_time(zone, seconds)[0]
+
+
 def offsets(zone: datetime.tzinfo, seconds: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
     """Looks up the ends of each day, and single moments only on a day when the clocks change."""
     if (fixed := zone.utcoffset(None)) is not None:
@@ -58,10 +62,10 @@ def offsets(zone: datetime.tzinfo, seconds: npt.NDArray[np.int64]) -> npt.NDArra
         for ends in (days, days + 1)
     )
     changing = first != last
-    first[changing] = [local_time(zone, moment)[0] for moment in seconds[changing].tolist()]
+    first[changing] = [offset_at(zone, moment) for moment in seconds[changing].tolist()]
     return first
 
 
 @lru_cache(maxsize=1 << 15)
 def _offset_at_midnight(zone: datetime.tzinfo, day: int) -> int:
-    return local_time(zone, day * SECONDS_PER_DAY)[0]
+    return offset_at(zone, day * SECONDS_PER_DAY)

@@ -169,7 +169,7 @@ def _numeric_parts(field: bytes) -> tuple[int, int, str, str]:
     return sign, scale, digits[:point].ljust(point, "0").lstrip("0"), digits[point:]
 
 
-def _numeric_text(field: bytes) -> str:
+def numeric_text(field: bytes) -> str:
     sign, scale, whole, fraction = _numeric_parts(field)
     if sign in _NUMERIC_SPECIALS:
         return _NUMERIC_SPECIALS[sign]
@@ -208,7 +208,7 @@ _READERS: dict[Kind, _Reader] = {
     Kind.OID: _unpacker("!I"),
     Kind.FLOAT4: _unpacker("!f"),
     Kind.FLOAT8: _unpacker("!d"),
-    Kind.NUMERIC: _numeric_text,
+    Kind.NUMERIC: numeric_text,
     Kind.BYTEA: bytes,
     Kind.DATE: _date,
     Kind.TIME: _time,

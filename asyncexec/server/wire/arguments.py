@@ -1,0 +1,45 @@
+"""The values of a Bind, as the arguments that a session takes."""
+
+import re
+import struct
+
+from asyncexec.server.wire.binary import containers
+from asyncexec.server.wire.binary.converter import Converter, items_of
+from asyncexec.server.wire.binary.scalars import RECEIVERS
+from asyncexec.server.wire.encodings import decoded
+from asyncexec.server.wire.types import WireType
+
+# Shards are pruned by the items of a list, and not by an array's text.
+_ITEM = r'(?:"(?:[^"\\]|\\.)*+"|(?!(?i:null)[,}])[^\s{}",\\]++)'
+_PLAIN_ARRAY = re.compile(rf"\{{{_ITEM}(?:,{_ITEM})*+\}}", re.DOTALL)
+_MAX_LISTED_CHARS = 20_000
+_INTEGERS = {"int2": struct.Struct("!h"), "int4": struct.Struct("!i"), "int8": struct.Struct("!q")}
+
+
+def from_text(value: bytes, of: WireType) -> object:
+    text = decoded(value)
+    if of.form == "array" and len(text) <= _MAX_LISTED_CHARS and of.parts[0].delimiter == ",":
+        if _PLAIN_ARRAY.fullmatch(text):
+            return containers.parse_array(text, ",")[1]
+    return text
+
+
+def from_simple_binary(value: bytes, of: WireType) -> object:
+    """None if it takes `from_binary`."""
+    if (layout := _INTEGERS.get(of.form)) and len(value) == layout.size:
+        return layout.unpack(value)[0]
+    if of.form == "bytea":
+        return value
+    receive = RECEIVERS.get(of.form)
+    return receive and receive(value)
+
+
+async def from_binary(value: bytes, of: WireType, converter: Converter) -> object:
+    if of.form != "array":
+        return (await converter.to_text([value], of))[0]
+    [item] = of.parts
+    dimensions, values = items_of(value, item)
+    texts = await converter.to_text(values, item)
+    if dimensions == [(len(texts), 1)] and item.delimiter == ",":
+        return texts
+    return containers.print_array(dimensions, texts, item.delimiter)
