@@ -10,8 +10,9 @@ from time import monotonic
 from typing import NamedTuple
 
 from asyncexec.catalog import declarations
-from asyncexec.catalog.catalog import Catalog, NotListed, NotRead
+from asyncexec.catalog.catalog import Catalog, NotListed, NotRead, Table
 from asyncexec.errors import Error, PlanError, StaleCatalog
+from asyncexec.planner import unplaced
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.checks import unions
 from asyncexec.planner.cross_checks import CrossChecks
@@ -92,6 +93,7 @@ class ShardResolver:
         self._cross_checks = cross_checks
         self._misplaced: MisplacedTables | None = None
         self._system_shards: Sequence[Kept] = ()
+        self._first_shards: Sequence[Kept] = ()
         self.catalog = catalog
         everything = catalog.all_shards
         self.shards: Mapping[str, Shard] = (
@@ -116,11 +118,14 @@ class ShardResolver:
     def kept(self, args: Sequence[object], attempt: Attempt) -> tuple[Kept, ...]:
         # Another call may bind it anew while long arguments are looked through.
         pruner, misplaced, system_shards = self._pruner, self._misplaced, self._system_shards
+        first_shards = self._first_shards
         kept = (None,) * len(self.bound.tables) if pruner is None else pruner.kept(args)
         if misplaced is not None:
             kept = misplaced.kept(kept, args)
         if system_shards:
             kept = tuple(one or keep for one, keep in zip(system_shards, kept, strict=True))
+        if first_shards and attempt.settings.fills_first_shard:
+            kept = tuple(one or keep for one, keep in zip(first_shards, kept, strict=True))
         if pruner is not None and pruner.unknown_names:
             attempt.unknown_names = [*pruner.unknown_names]
             pruner.unknown_names.clear()
@@ -197,8 +202,13 @@ class ShardResolver:
         if not self.shards:
             raise UnknownShard(_NO_SHARDS)
         widely = attempt.reads_every_shard and not needed
-        if await self.read(self.shards if widely else needed, attempt):
+        filled = self._filled_on_one_shard(attempt)
+        if await self.read(self.shards if widely or filled else needed, attempt):
             return None
+        for table in filled:
+            for name in attempt.down.keys() & table.unread:
+                raise attempt.down[name]
+            await unplaced.check_is_on_one_shard(self.catalog, table, attempt.settings)
         if await self._consult(needed, attempt) or self._is_outdated(state, attempt):
             return None
         if self._leaves_out_shards_that_lack_a_table(kept, attempt):
@@ -218,6 +228,10 @@ class ShardResolver:
         if bound.unknown_function and not attempt.names_are_fresh:
             raise StaleCatalog  # it may be an aggregate, or read a table
         return Findings(kept, shard_set, failures, search_results)
+
+    def _filled_on_one_shard(self, attempt: Attempt) -> list[Table]:
+        firsts = self._first_shards if attempt.settings.fills_first_shard else ()
+        return [s.table for s, first in zip(self.bound.tables, firsts, strict=False) if first]
 
     async def _consult(self, needed: Collection[str], attempt: Attempt) -> bool:
         """Whether that has changed what is known."""
@@ -268,6 +282,7 @@ class ShardResolver:
             unions.check_materialized_views(catalog, bound, shards, left_out)
             unions.check_policies(catalog, bound, shards, left_out)
             system_shards = unions.system_shards(catalog, bound, shards, left_out)
+            first_shards = unplaced.first_shards(catalog, bound, shards)
             pruner = Pruner(bound, catalog) if self._prunes else None
             doubted = None
             if any(source.table.placement in misplaced for source in bound.tables):
@@ -276,7 +291,8 @@ class ShardResolver:
                 )
             if state == self._state(left_out):
                 self.bound, self._pruner, self._misplaced = bound, pruner, doubted
-                self._system_shards, self._bound_at, self._complete = system_shards, state, complete
+                self._system_shards, self._first_shards = system_shards, first_shards
+                self._bound_at, self._complete = state, complete
 
     def _may_need_unknown_shards(self, kept: Sequence[Kept]) -> bool:
         return len(self.bound.called_on) > 1 or any(

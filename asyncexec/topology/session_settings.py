@@ -25,6 +25,8 @@ class SessionSettings:
     locks_on: str | None = None
     # The names of those that the session's front end obeys itself, so that no shard is sent them.
     withheld: frozenset[str] = frozenset()
+    # A table that the configuration does not name takes its new rows on its first shard.
+    fills_first_shard: bool = False
 
     def get(self, name: str) -> str | None:
         return self._by_name.get(name.lower())

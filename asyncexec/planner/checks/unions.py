@@ -15,7 +15,7 @@ from asyncexec.sql.parse import parse
 from asyncexec.topology.shard import Shard
 
 # These tell of a server's work and not of the schema, so no shard can speak for the others.
-_ACTIVITY = ("pg_stat_", "pg_statio_", "pg_locks", "pg_prepared_xacts", "pg_replication_")
+ACTIVITY = ("pg_stat_", "pg_statio_", "pg_locks", "pg_prepared_xacts", "pg_replication_")
 
 
 def system_shards(
@@ -32,7 +32,7 @@ def system_shards(
     others = (s for s in bound.tables if s not in plain and s.sharded)
     meets_other_oids = any(s in system or "tableoid" in s.used for s in others)
     for source in plain:
-        if meets_other_oids or source.table.name.startswith(_ACTIVITY):
+        if meets_other_oids or source.table.name.startswith(ACTIVITY):
             name = source.table.name
             raise UnsupportedError(
                 f'each shard has its own "{name}", and this statement does not say which is meant',

@@ -1,0 +1,123 @@
+"""Checks a new unique key against the rows that a table already has on several shards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from asyncexec.errors import DataError, Error, UnsupportedError
+from asyncexec.planner.tenants import are_kept_apart
+from asyncexec.runtime.tasks import together
+from asyncexec.server.schema.ddl.definitions import Definition
+from asyncexec.server.schema.ddl.targets import Targets
+from asyncexec.session.context import StatementContext
+from asyncexec.session.preflight import ask
+from asyncexec.sql.quote import identifier
+from asyncexec.sql.tree import strings, walk
+from asyncexec.topology.shard import Shard
+from asyncexec.values.batch import Batch
+
+_SERIALS = frozenset("serial bigserial smallserial serial2 serial4 serial8".split())
+# Whether the table may have rows, and its unique indexes.
+_BEFORE = """
+SELECT pg_catalog.json_build_array(
+    EXISTS (SELECT
+            FROM (SELECT t::oid UNION SELECT relid FROM pg_catalog.pg_partition_tree(t)) AS part(id)
+            WHERE pg_catalog.pg_relation_size(id) > 0),
+    ARRAY(SELECT indexrelid::text FROM pg_catalog.pg_index WHERE indrelid = t AND indisunique))
+FROM pg_catalog.to_regclass(($1::text[])[1]) AS t"""
+_AFTER = """
+SELECT pg_catalog.json_build_array(
+    (SELECT relname FROM pg_catalog.pg_class WHERE oid = indexrelid),
+    indexrelid::pg_catalog.regclass::text,
+    ARRAY(SELECT pg_catalog.pg_get_indexdef(indexrelid, n, true)
+          FROM pg_catalog.generate_series(1, indnkeyatts) AS n),
+    pg_catalog.pg_get_expr(indpred, indrelid),
+    coalesce(pg_catalog.to_jsonb(i) -> 'indnullsnotdistinct', 'false'))
+FROM pg_catalog.pg_index i
+WHERE indrelid = pg_catalog.to_regclass(($1::text[])[1]) AND indisunique
+  AND indexrelid::text <> ALL ($2::text[])"""
+
+
+class Key(NamedTuple):
+    """A unique index."""
+
+    table: str  # as SQL
+    name: str
+    full_name: str
+    parts: Sequence[str]
+    predicate: str | None
+    nulls_collide: bool
+
+    @property
+    def query(self) -> str:
+        """For one value that repeats."""
+        parts = [f"({part})" for part in self.parts]
+        conditions = [self.predicate or "true"]
+        conditions += (f"num_nulls({part}) = 0" for part in parts if not self.nulls_collide)
+        return (
+            f"SELECT {', '.join(f'{part}::text' for part in parts)} FROM {self.table} "
+            f"WHERE {' AND '.join(conditions)} GROUP BY {', '.join(parts)} "
+            "HAVING count(*) > 1 LIMIT 1"
+        )
+
+    @property
+    def removal(self) -> str:
+        return f"DROP INDEX CONCURRENTLY IF EXISTS {self.full_name}"
+
+    def failure(self, batches: Sequence[Batch]) -> Error | None:
+        """From the rows of its `query`."""
+        for batch in (batch for batch in batches if batch.num_rows):
+            values = (array[0].as_py() for array in batch.arrays)
+            shown = ", ".join("null" if value is None else value for value in values)
+            return DataError(
+                f'could not create unique index "{self.name}"',
+                sqlstate="23505",
+                detail=f"Key ({', '.join(self.parts)})=({shown}) is duplicated.",
+            )
+        return None
+
+
+class NewKeys(NamedTuple):
+    """A table as it was before a statement that may give it unique keys."""
+
+    table: str
+    shard: Shard
+    indexes: Sequence[str]
+
+    @classmethod
+    async def before(
+        cls, context: StatementContext, definition: Definition, targets: Targets
+    ) -> NewKeys | None:
+        """None if each shard's own check is enough. Refuses to number the rows that there are."""
+        nodes = [*walk(definition.fields.get("cmds"))]
+        traits = {fields.get("contype") or fields.get("subtype") for _, fields in nodes}
+        types = (f["typeName"]["names"] for k, f in nodes if k == "ColumnDef" and "typeName" in f)
+        numbers = "AT_AddColumn" in traits and (
+            "CONSTR_IDENTITY" in traits or any(strings(names)[-1] in _SERIALS for names in types)
+        )
+        may_add = traits & {"CONSTR_PRIMARY", "CONSTR_UNIQUE", "AT_AlterColumnType"}
+        if not (numbers or may_add or definition.fields.get("unique")) or len(targets.shards) < 2:
+            return None
+        [subject] = definition.subjects
+        replicated = {name.rpartition(".")[2] for name in context.options.replicated}
+        if subject.name in replicated or are_kept_apart(context.planner.catalog):
+            return None
+        table = ".".join(map(identifier, filter(None, [subject.schema, subject.name])))
+        answers = await together(
+            ask(context, shard, _BEFORE, [table], own_path=True) for shard in targets.shards
+        )
+        if sum(has_rows for [(has_rows, _)] in answers) < 2:
+            return None
+        if numbers:
+            raise UnsupportedError(
+                f'each shard would number its own rows of "{subject.name}", and so repeat numbers',
+                sqlstate="0A000",
+                hint="Add a plain column, fill it with an UPDATE that calls nextval, "
+                "and then give it its default.",
+            )
+        return cls(table, targets.shards[0], answers[0][0][1])
+
+    async def after(self, context: StatementContext) -> list[Key]:
+        found = await ask(context, self.shard, _AFTER, [self.table], self.indexes, own_path=True)
+        return [Key(self.table, *row) for row in found]
