@@ -23,7 +23,7 @@ from asyncexec.planner.workers.request import PartitionRequest
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.settings import Settings
 from asyncexec.runtime.stats import NodeStats, QueryStats
-from asyncexec.session import setting
+from asyncexec.session import crossing_keys, setting
 from asyncexec.session.commands import Command, CommandKind, Show, read_command
 from asyncexec.session.constraints import set_constraints
 from asyncexec.session.context import StatementContext
@@ -330,6 +330,11 @@ class Session:
             await block.end(commit=commit)
             if commit:
                 self._settings = block.lasting_settings
+        except Error as error:
+            if not crossing_keys.is_violation(error):
+                raise
+            outside = self.context()._replace(block=None)
+            raise await crossing_keys.explain(outside, error, sees_all=False) from None
         finally:
             # Only now, so that a statement which comes meanwhile cannot commit by itself.
             if self.block is block:

@@ -1,6 +1,7 @@
 """Reads the option `placements`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from asyncexec.config.checks import keyed, names, read_each
@@ -23,8 +24,21 @@ def read_placements(value: object) -> tuple[Placement, ...]:
 
 
 def _read_placement(value: object) -> Placement:
-    optional = ["method", "shards", "bounds", "values", "encoding"]
-    fields = keyed("a placement", value, ["keys"], optional)
+    optional = ["method", "shards", "bounds", "values", "encoding", "follows"]
+    fields = dict(keyed("a placement", value, ["keys"], optional))
+    with under_key("follows"):
+        follows = _read_follows(fields.pop("follows", {}))
+    return replace(_read_keys_and_method(fields), follows=follows)
+
+
+def _read_follows(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ConfigurationError("a placement's follows must map each table to its parent")
+    names("a placement's follows", [*value, *value.values()])
+    return dict(value)
+
+
+def _read_keys_and_method(fields: Mapping[str, Any]) -> Placement:
     with under_key("keys"):
         keys = _read_keys(fields["keys"])
     method = fields.get("method")

@@ -15,6 +15,7 @@ from asyncexec.kernels.routing import Router
 from asyncexec.nodes.base import Input, Node, Operator
 from asyncexec.nodes.scope import Arrays, Scope
 from asyncexec.nodes.writes.copy_scan import CopyScan
+from asyncexec.nodes.writes.locate import ParentFinder
 from asyncexec.postgres.codec import copy_data
 from asyncexec.values import types
 from asyncexec.values.batch import Batch, Vector
@@ -109,6 +110,7 @@ class Load(Operator):
     router: Router | None
     shard_column: int | None = None
     constants: Node | None = None  # one row, whose values every row gets in its last columns
+    finder: ParentFinder | None = None  # of the rows' shards, if they follow their parents
 
     @property
     def works_in_bulk(self) -> bool:
@@ -121,7 +123,7 @@ class Load(Operator):
     def inputs(self) -> Sequence[Input]:
         nodes = [*self.scans.values(), *filter(None, [self.constants])]
         own = (Input(node, late=True, repeated=True) for node in nodes)
-        return [*own, *self.conversion.inputs()]
+        return [*own, *self.conversion.inputs(), *(self.finder.inputs() if self.finder else ())]
 
     def column_names(self) -> Sequence[str]:
         return ()
@@ -139,6 +141,8 @@ class Load(Operator):
                     if self.constants and not constants:
                         [row] = await scope.collect([scope.below(self.constants)])
                         constants = list(map(row.vector, range(len(row.columns))))
+                    if self.finder:
+                        vectors.append(await self.finder.shards_of(scope, vectors, count))
                     encoded = await scope.spill.in_a_thread(self._encode, vectors, constants, count)
                     await asyncio.gather(*sending)
                     sending = [scope.spawn(self._send(scope, encoded))]
@@ -159,7 +163,7 @@ class Load(Operator):
         targets = self.conversion.targets
         stored = [vector for n, vector in enumerate(vectors) if n != self.shard_column]
         stored += (constant.take(np.zeros(rows, np.intp)) for constant in constants)
-        typed = all(v.type is t.type for t, v in zip(targets, vectors, strict=True))
+        typed = all(v.type is t.type for t, v in zip(targets, vectors, strict=False))
         form, write = (
             (b"binary", copy_data.binary)
             if typed and all(map(copy_data.has_binary_form, stored))
@@ -167,7 +171,7 @@ class Load(Operator):
         )
         if self.router is None:
             return dict.fromkeys(self.scans, Arrays(rows, (form, write(stored))))
-        named = dict(zip((target.name for target in targets), vectors, strict=True))
+        named = dict(zip((target.name for target in targets), vectors, strict=False))
         keys = self.router.key and named.get(self.router.key.name)
         shards = None if self.shard_column is None else vectors[self.shard_column]
         parts = self.router.split(keys or None, shards, rows)

@@ -92,6 +92,9 @@ class Distribution(NamedTuple):
         yield from (Link(key.family, (key.column,), key.not_null) for key in self.keys)
         yield from self.links
 
+    def _null_extended(self) -> frozenset[Link]:
+        return frozenset(link._replace(not_null=False) for link in self._all_links())
+
     def renamed(self, columns: Iterable[tuple[Term | int | None, Term | int]]) -> Distribution:
         """With its keys under new names. Those that get none are dropped."""
         if not (self.keys or self.links):
@@ -130,10 +133,12 @@ class Distribution(NamedTuple):
             return SCATTERED
         if kind == "full":
             same = len(common) == len(right.shards)
-            return Distribution(Layout.SPREAD, common) if same else SCATTERED
-        # A key that an outer join may have made NULL names no shard.
+            links = left._null_extended() | right._null_extended()
+            return Distribution(Layout.SPREAD, common, links=links) if same else SCATTERED
+        # A key that an outer join may have made NULL names no shard, but a further join can use it.
         if kind != "inner":
-            return Distribution(Layout.SPREAD, common, left.keys, links=left.links)
+            links = left.links | right._null_extended()
+            return Distribution(Layout.SPREAD, common, left.keys, links=links)
         keys, links = left.keys | right.keys, left.links | right.links
         return Distribution(Layout.SPREAD, common, keys, links=links)
 

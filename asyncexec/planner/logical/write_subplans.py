@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from asyncexec.catalog.ancestry import Reference
 from asyncexec.kernels.routing import Router
 from asyncexec.nodes.arguments import RowBound
 from asyncexec.nodes.base import Effect
@@ -53,6 +54,21 @@ class CheckedInsert(Subplan):
         return (self.insert,)
 
 
+class Following(NamedTuple):
+    """New rows, with a column for each of `names`, go where their `references` lead."""
+
+    target: TableSource
+    names: tuple[str, ...]
+    references: tuple[Reference, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Located(Derived):
+    """The rows of its input, with their parents' shard after the columns that are named."""
+
+    by: Following
+
+
 class Staged(NamedTuple):
     """An insert of rows that were first put in a large object, at the offered `extents`."""
 
@@ -89,6 +105,7 @@ class CopyIn(CopySource):
     stored: tuple[str, ...]  # the columns that COPY names
     shard_column: int | None
     constants: Dispatch | None  # gives the values of the last of `stored`
+    following: Following | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -26,10 +26,19 @@ from asyncexec.planner.logical.write_subplans import (
     CopySource,
     Dispatch,
     FirstLocked,
+    Located,
     Replication,
     RoutedInsert,
 )
-from asyncexec.planner.physical import copying, executor_side, files, partitions, remote, writes
+from asyncexec.planner.physical import (
+    copying,
+    executor_side,
+    files,
+    parents,
+    partitions,
+    remote,
+    writes,
+)
 from asyncexec.planner.physical.planner import PhysicalPlanner
 
 BUILDERS: Mapping[type[Subplan], Callable[[PhysicalPlanner, Any], Node]] = {
@@ -51,6 +60,7 @@ BUILDERS: Mapping[type[Subplan], Callable[[PhysicalPlanner, Any], Node]] = {
     FileRead: files.build_file_read,
     Replication: writes.build_replication,
     CheckedInsert: writes.build_checked_insert,
+    Located: parents.build_located,
     RoutedInsert: writes.build_routed_insert,
     FirstLocked: writes.build_first_locked,
     CopySource: copying.build_copy_source,

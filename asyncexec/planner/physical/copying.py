@@ -10,6 +10,7 @@ from asyncexec.nodes.writes.copy_scan import CopyScan
 from asyncexec.nodes.writes.load import Conversion, Load
 from asyncexec.planner.logical.inserts import column_types
 from asyncexec.planner.logical.write_subplans import CopyIn, CopySource
+from asyncexec.planner.physical.parents import parent_finder
 from asyncexec.planner.physical.planner import PhysicalPlanner
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.guard import Guard
@@ -41,7 +42,10 @@ def build_copy_in(planner: PhysicalPlanner, copy: CopyIn) -> Node:
         for name in holders
     }
     constants = planner.build(copy.constants) if copy.constants else None
-    return Load(_conversion(planner, copy), scans, copy.router, copy.shard_column, constants)
+    wanted = column_types(copy.target, copy.names)
+    finder = parent_finder(planner, copy.following, wanted) if copy.following else None
+    conversion = _conversion(planner, copy)
+    return Load(conversion, scans, copy.router, copy.shard_column, constants, finder)
 
 
 def _conversion(planner: PhysicalPlanner, source: CopySource) -> Conversion:

@@ -14,6 +14,7 @@ from asyncexec.planner.sqlgen.defaults import Defaults, default_value, defaults_
 from asyncexec.planner.writes.copies_differ import varies
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.distribute import distribute
+from asyncexec.planner.writes.following import following, located
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.routing import router_of
 from asyncexec.values import types
@@ -23,7 +24,9 @@ from asyncexec.values.types import Column
 async def plan_copy(context: Context, block: Block) -> Subplan:
     copy = insert_of(block)
     table, names = copy.target, tuple(copy.given)
-    block, router = block.with_(copy.into(names)), router_of(context, table, names)
+    follows = following(context, copy)
+    routed = (*names, SHARD) if follows else names
+    block, router = block.with_(copy.into(names)), router_of(context, table, routed)
     stored = [name for name in names if name != SHARD or name in table.names]
     relations, defaults = table.table.holders, _common_defaults(block)
     # COPY cannot say what it stored, take a row with no columns, or make one statement of chunks.
@@ -36,8 +39,9 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
         key = {router.key.name: router.key.type} if router and router.key else {}
         columns = numbered(Column(name, key.get(name, types.TEXT)) for name in names)
         rows = NewRows(CopySource(target=table, names=names, router=router, columns=columns))
-        return await distribute(context, block, names, rows, router, as_text=True)
-    shard_column = None if len(stored) == len(names) else names.index(SHARD)
+        rows = located(rows, follows) if follows else rows
+        return await distribute(context, block, routed, rows, router, as_text=True)
+    shard_column = None if len(stored) == len(routed) else routed.index(SHARD)
     stored += (name for name, _ in defaults)
     drift.check_converted(table.table, stored, binary=True)
     return CopyIn(
@@ -47,6 +51,7 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
         stored=(*stored,),
         shard_column=shard_column,
         constants=await _computed(context, table.table, defaults) if defaults else None,
+        following=follows,
         columns=(),
     )
 

@@ -13,12 +13,13 @@ from asyncexec.planner.logical.origins import compare_alike
 from asyncexec.planner.logical.plan import Subplan, has_subquery, is_volatile, reads_shards
 from asyncexec.planner.logical.sources import SHARD
 from asyncexec.planner.logical.subqueries import without_unused_ctes
-from asyncexec.planner.logical.write_subplans import CheckedInsert
+from asyncexec.planner.logical.write_subplans import CheckedInsert, Following
 from asyncexec.planner.logical.writes import Insert, insert_of, without_source
 from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.writes.change import with_all_it_reads
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.distribute import distribute
+from asyncexec.planner.writes.following import following, located, shards_of_parents
 from asyncexec.planner.writes.new_rows import plan_rows, source_of_rows, with_column_list
 from asyncexec.planner.writes.replicated import to_every_copy
 from asyncexec.planner.writes.routing import checked_values, no_key, router_of
@@ -30,7 +31,9 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
         block = block.reading([replace(scan, part="shards")])
     block = await with_column_list(context, block)
     insert, table = insert_of(block), scan.table
-    router = router_of(context, insert.target, insert.given)
+    follows = following(context, insert)
+    names = [*insert.given, SHARD] if follows else insert.given
+    router = router_of(context, insert.target, names)
     if router and router.key:
         overridden = insert.override == "OVERRIDING_USER_VALUE"
         if not insert.routes_by(router.key.name) or (
@@ -38,18 +41,23 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
         ):
             raise no_key(table)
     source = source_of_rows(block)
-    if as_it_is := await _as_it_is(block, source, router, optimizer):
+    if as_it_is := await _as_it_is(block, source, router, follows, optimizer):
         return as_it_is
     assert source is not None
     if context.isolated and router and len(table.holders) > 1:
         _refuse_tenants_functions(context, source)
     rows = await plan_rows(block, source, optimizer)
+    rows = located(rows, follows) if follows else rows
     rest = await with_all_it_reads(without_unused_ctes(without_source(block)), optimizer)
-    return await distribute(context, rest, insert.given, rows, router)
+    return await distribute(context, rest, names, rows, router)
 
 
 async def _as_it_is(
-    block: Block, source: Block | None, router: Router | None, optimizer: Optimizer
+    block: Block,
+    source: Block | None,
+    router: Router | None,
+    follows: Following | None,
+    optimizer: Optimizer,
 ) -> Subplan | None:
     context, insert = optimizer.context, insert_of(block)
     holders = [*insert.target.table.holders.values()]
@@ -71,7 +79,11 @@ async def _as_it_is(
         return CheckedInsert(
             insert=statement, router=router, keys=keys, shard_names=names, columns=statement.columns
         )
-    if source and (shards := await _shards_by_key(context, insert, source, router)):
+    if follows:
+        shards = shards_of_parents(follows, source)
+    else:
+        shards = await _shards_by_key(context, insert, source, router) if source else ()
+    if shards:
         statement = dispatch(context, whole, shards, context.columns, "writes")
         return replace(statement, copies=insert.conflict is None)
     return None

@@ -1,0 +1,99 @@
+"""New rows that have no shard key go to the shard of the row that their foreign key refers to."""
+
+from collections.abc import Collection, Sequence
+
+from asyncexec.catalog.ancestry import Reference, anchors
+from asyncexec.errors import ConfigurationError, Option, Phrase, UnsupportedError
+from asyncexec.planner.context import Context
+from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.plan import numbered
+from asyncexec.planner.logical.sources import SHARD, TableSource
+from asyncexec.planner.logical.write_subplans import Following, Located
+from asyncexec.planner.logical.writes import Insert
+from asyncexec.planner.tenants import are_kept_apart
+from asyncexec.planner.writes.new_rows import NewRows
+from asyncexec.values import types
+from asyncexec.values.types import Column
+
+
+def following(context: Context, insert: Insert) -> Following | None:
+    """None if its rows are routed in another way, or in none."""
+    source, names, catalog = insert.target, insert.given, context.catalog
+    table = source.table
+    declared = table.placement is not None and not table.placed_by
+    if len(table.holders) < 2 or SHARD in (*names, *source.names):
+        return None
+    if declared or catalog.locator(table) or not (found := anchors(catalog, table)):
+        return None
+    found = _chosen(context, source, found)
+    partial = {column.name for column in insert.columns if column.path}
+    given = [each for each in found if {*names} - partial >= {*each.key.columns}]
+    # Whatever a row's other keys come to, they must agree with one that is never NULL.
+    if not any(all(map(source.is_never_null, each.key.columns)) for each in given):
+        _refuse_computed_keys(source, [each for each in found if each not in given], names)
+    if not given and are_kept_apart(catalog):
+        return None
+    source.relies_on_keys_of.append(table)
+    return Following(source, (*names,), (*given,))
+
+
+def located(rows: NewRows, plan: Following) -> NewRows:
+    """With a column for `_shard`, after those that the INSERT gives."""
+    defaulted = {plan.names[n] for n in (*rows.default, *rows.partly_default)}
+    known = [each for each in plan.references if defaulted.isdisjoint(each.key.columns)]
+    if not any(all(map(plan.target.is_never_null, each.key.columns)) for each in known):
+        _refuse_computed_keys(plan.target, plan.references, {*plan.names} - defaulted)
+    columns = [*rows.subplan.columns]
+    columns.insert(len(plan.names), Column(SHARD, types.TEXT))
+    return rows._replace(subplan=Located(input=rows.subplan, by=plan, columns=numbered(columns)))
+
+
+def shards_of_parents(plan: Following, source: Block | None) -> Sequence[str]:
+    """Those on which an INSERT can run as it is, since each row is read beside its parent."""
+    if source is None:  # one row of defaults, which has no parent
+        return [*plan.target.table.holders.values()][:1]
+    rows, target = source.distribution, plan.target
+    beside = any(
+        link.family == family and link.columns == tuple(map(plan.names.index, names))
+        for link in rows.links
+        for family, names in target.links
+        if {*names} <= {*plan.names}
+    )
+    return rows.shards if beside and {*rows.shards} <= {*target.table.holders.values()} else ()
+
+
+def _chosen(context: Context, source: TableSource, found: list[Reference]) -> list[Reference]:
+    """All of them, unless a placement's `follows` names one by its table or a column."""
+    table = source.table
+    spellings = [table.name, *(f"{r.schema}.{r.name}" for r in table.holders)]
+    for placement in context.options.placements:
+        for wanted in filter(None, map(placement.follows.get, spellings)):
+            if chosen := [r for r in found if wanted in (r.key.parent, *r.key.columns)]:
+                return chosen
+            raise ConfigurationError(
+                f'a placement says that "{table.name}" follows "{wanted}", which is neither a '
+                "placed table that it has a foreign key to, nor a column of such a key"
+            )
+    return found
+
+
+def _refuse_computed_keys(
+    source: TableSource, references: Sequence[Reference], given: Collection[str]
+) -> None:
+    """A column that is left out and has no default is NULL, which needs no parent."""
+    table = source.table
+    for key in (each.key for each in references):
+        missing = [name for name in key.columns if name not in given]
+        computed = [
+            name
+            for name in missing
+            if table.columns[name].generated
+            or any(name in relation.inserts.defaults for relation in table.holders)
+        ]
+        if missing and computed == missing:
+            raise UnsupportedError(
+                f'the rows for "{table.name}" cannot be routed: they follow "{key.parent}" by '
+                f'"{missing[0]}", which only a shard would compute',
+                sqlstate="0A000",
+                hint=Phrase("Give that column or _shard, or name a shard with ", Option.ONLY, "."),
+            )
