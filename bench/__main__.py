@@ -41,6 +41,7 @@ SUITES = (
     "prefetch",
     "files",
     "writes",
+    "application",
     "consistency",
     "export",
     "server",

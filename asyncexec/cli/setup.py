@@ -1,4 +1,4 @@
-"""`asyncexec setup`: creates the executor's own tables in each database, and their grants."""
+"""`asyncexec setup`: creates the executor's own tables and grants, and interleaves sequences."""
 
 from argparse import Namespace
 from itertools import groupby

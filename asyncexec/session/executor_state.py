@@ -17,6 +17,7 @@ from asyncexec.planner.plan_cache import MAX_PLANS
 from asyncexec.planner.planner import Planner
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.stats import ExecutorStats
+from asyncexec.session.interleaving import Interleaver
 from asyncexec.session.replan_policy import NO_SUCH_DATABASE
 from asyncexec.topology.common_settings import CommonSettings, planning_part
 from asyncexec.topology.session_settings import SessionSettings
@@ -125,8 +126,17 @@ class ExecutorState:
         if not (dry_run or self.shards.options.writable):
             raise read_only("setup() needs to write")
         await self.refresh()
+        shards, role = self.shards, self.settings.get("role")
         pools = {name: shard.pool for name, shard in self.view(only).items()}
-        return await setup.set_up(pools, self.shards.tasks, self.settings.get("role"), dry_run)
+        changes = await setup.set_up(pools, shards.tasks, role, dry_run)
+        if len(pools) == len(shards.by_name) > 1:  # a sequence concerns all the shards
+            interleaver = Interleaver(shards, shards.options, self.settings)
+            try:
+                changes += await interleaver.set_up(dry_run=dry_run)
+            finally:
+                self.follow_the_catalog()
+        order = {name: number for number, name in enumerate(pools)}
+        return sorted(changes, key=lambda change: order[change.shard])
 
     def stats(self, only: Sequence[str] | None) -> ExecutorStats:
         pools = self.shards.pools

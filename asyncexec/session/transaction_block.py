@@ -116,6 +116,10 @@ class TransactionBlock:
         return self._failure is not None or self.transaction.failure is not None
 
     @property
+    def has_migrated(self) -> bool:
+        return self._migrations > 0
+
+    @property
     def has_begun(self) -> bool:
         """Whether any query has run in it."""
         return self._begun_queries > 0

@@ -58,6 +58,8 @@ class Code:
     called: set[str] = field(default_factory=set)
     settings: set[str] = field(default_factory=set)  # that it may change, by their whole names
     lasting_settings: set[str] = field(default_factory=set)  # of those, not only locally
+    # Those that it draws from, as its text names them. None is one whose name is computed.
+    sequences: set[str | None] = field(default_factory=set)
     dynamic: bool = False  # it runs SQL that is not in its text
     replaces_row: bool = False  # as a trigger, it may give another row than NEW or OLD
 
@@ -100,6 +102,8 @@ def _read(text: str, trigger: bool) -> Code:
         calls = words[at + 1] == "(" and is_a_name and words[at - 1] not in ("as", "into")
         if (calls or word == "current_schema") and (name := words.name(at)):
             code.called.add(name)
+        if word == "nextval" and calls:
+            code.sequences.add(_sequence_name(words, at + 2))
         if words[at + 1] == "." and (name := words.name(at)):
             code.schemas.add(name)
         code.dynamic |= word == "execute" and words[at + 1] not in ("function", "procedure", "on")
@@ -113,6 +117,12 @@ def _read(text: str, trigger: bool) -> Code:
             code.unqualified.add(string[1:-1] if string.startswith('"') else string.lower())
     code.dynamic |= words[0] == "do" and "language" in words.keys and "plpgsql" not in text.lower()
     return code
+
+
+def _sequence_name(words: _Words, at: int) -> str | None:
+    while words[at] == "(":
+        at += 1
+    return words.string(at) if words[at + 1] in (")", "::") else None
 
 
 def _is_syntax(word: str) -> bool:

@@ -29,6 +29,7 @@ from asyncexec.planner.logical.sources import WHOLE_ROW, TableSource
 from asyncexec.planner.logical.subqueries import SubLink, SubqueryScan
 from asyncexec.planner.logical.tree import Expr, walk
 from asyncexec.planner.logical.writes import Insert, is_default
+from asyncexec.planner.sequences import Draws
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol.guard import Guard
@@ -101,6 +102,7 @@ class Assumptions:
             if not source.table.vacant
         )
         self._guarded: set[str] = set()
+        self.draws = Draws()
 
     def add(self, tables: Iterable[Table], functions: Iterable[str]) -> None:
         """Those that the statement reaches without naming them."""
@@ -115,10 +117,11 @@ class Assumptions:
         if database.knows(()):
             checks |= dict.fromkeys((*self._function_checks(shards), *self._type_checks(shards)))
         path = quote.literal(arrays.literal([*database.search_path]))
-        if not checks:
+        of_sequences = self.draws.conditions(shards)
+        if not (checks or of_sequences):
             return None
         return Guard(
-            [check.condition for check in checks if not check.by_table],
+            [*(check.condition for check in checks if not check.by_table), *of_sequences],
             [check.condition for check in checks if check.by_table],
             "true" if shards[0].schema else f"pg_catalog.current_schemas(false) = {path}",
             [*dict.fromkeys(old for check in checks for old in _superseded(check))],

@@ -13,6 +13,7 @@ from asyncexec.nodes import Append, Node
 from asyncexec.nodes.labelled import Labelled
 from asyncexec.nodes.shard_statement import ShardStatement
 from asyncexec.runtime.deadline import Deadline
+from asyncexec.session import drawing
 from asyncexec.session.auditing import audit_for, cause_of
 from asyncexec.session.context import StatementContext
 from asyncexec.session.each.non_atomic import NewQuery, NonAtomicRun
@@ -95,6 +96,8 @@ class Each:
                 audits = is_needed(context.shards) and not self._maintains
                 if audits and not writes:
                     audits = await calls_a_writer(context, cause.code, [*shards.values()])
+                if options.writable and (writes or audits or cause.code.sequences):
+                    await drawing.prepare_script(context, cause.code, [*shards.values()])
         except TimeoutError as error:
             if isinstance(error, Error):
                 raise
@@ -112,7 +115,7 @@ class Each:
         if audits or len(steps) > 1:
             plan = audit_for(context).of(steps, shards.values() if audits else ())
         query = new_query(plan, context.partial)
-        if migrates:
+        if migrates or "setval" in cause.code.called:
             query.on_end(self._follow_the_catalog)
         return query
 
