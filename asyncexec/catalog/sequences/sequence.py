@@ -46,13 +46,13 @@ class Sequence:
     database: str  # equal for two pools of one database, and for nothing else
     schema: str
     name: str
+    privileges: Privileges
+    columns: list[FedColumn]
     start: int
     minimum: int
     maximum: int
     increment: int
     cycles: bool
-    privileges: Privileges
-    columns: list[FedColumn]
     next: int | None = None  # the value that it will give, if the role may know
     in_use: list[int] = field(default_factory=list)  # the furthest values in its columns
 

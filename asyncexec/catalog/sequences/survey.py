@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from asyncexec.catalog.sequences.family import Family
@@ -17,7 +17,7 @@ from asyncexec.topology.shard import Shard, by_database
 from asyncexec.topology.shards import Shards
 
 # Gives the rows of a query that selects one JSON value, in the shard's database.
-Ask = Callable[[Shard, str], Awaitable[list[Any]]]
+Ask = Callable[[Shard, str], Coroutine[Any, Any, list[Any]]]
 
 # A write looks at so many of a column's furthest values, if an index has them in order.
 _SAMPLED_VALUES = 256
@@ -77,10 +77,10 @@ LATERAL (SELECT pg_catalog.has_sequence_privilege(seqrelid, 'SELECT'),
                 pg_catalog.has_sequence_privilege(seqrelid, 'USAGE')) AS may("select", usage)
 WHERE s.relpersistence <> 't' AND pg_catalog.has_schema_privilege(n.oid, 'USAGE') AND NOT EXISTS (
     SELECT FROM pg_catalog.pg_depend WHERE (classid, objid, deptype) = (s.tableoid, s.oid, 'e'))"""
-_NAMED = f""" AND s.oid = ANY (ARRAY(
-    SELECT oid FROM pg_catalog.pg_class WHERE relname = ANY (ARRAY[{{}}]::name[]) UNION
+_NAMED = """ AND s.oid = ANY (ARRAY(
+    SELECT oid FROM pg_catalog.pg_class WHERE relname = ANY (ARRAY[{}]::name[]) UNION
     SELECT sequence FROM fed JOIN pg_catalog.pg_class t ON t.oid = relation
-    WHERE t.relname = ANY (ARRAY[{{}}]::name[])))"""
+    WHERE t.relname = ANY (ARRAY[{}]::name[])))"""
 
 
 class Wanted(NamedTuple):
@@ -115,7 +115,7 @@ async def find_families(
             shard = tenants.get(schema, group[0])
             fed = [FedColumn(*column) for column in columns or ()]
             sequence = Sequence(
-                shard, database, schema, name, *definition, Privileges(*privileges), fed
+                shard, database, schema, name, Privileges(*privileges), fed, *definition
             )
             # Tenants' schemas stand for one another, and for that of a whole database.
             own = schema in tenants or (on_path and None in tenants)
