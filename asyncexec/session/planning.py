@@ -18,7 +18,7 @@ from asyncexec.planner.planning import Planned
 from asyncexec.planner.shard_resolver import Attempt
 from asyncexec.postgres.protocol.guard import GuardFailed
 from asyncexec.runtime.deadline import Deadline
-from asyncexec.session import user_plans
+from asyncexec.session import drawing, user_plans
 from asyncexec.session.context import StatementContext
 from asyncexec.session.each.runner import Each
 from asyncexec.session.functions import advisory, sequences, set_config
@@ -42,6 +42,7 @@ class Planning:
     explains = False  # the statement is an EXPLAIN of that plan
     failures: Mapping[str, Error] = MappingProxyType({})  # of shards that the plan does without
     _policy: ReplanPolicy | None = None
+    _interleavings = 0
 
     def __init__(
         self, context: StatementContext, statement: Statement, args: Sequence[object]
@@ -106,6 +107,14 @@ class Planning:
         context = self.context
         plan = self._plan_without_the_slow if context.partial else self._plan
         return self.in_time(self._within_the_transaction(plan) if context.block else plan())
+
+    async def set_sequences_apart(self) -> None:
+        """For a plan whose sequences overlap. The next `plan` finds them apart, or tries again."""
+        assert self.planned is not None
+        self._interleavings += 1
+        self._forget()
+        work = drawing.set_apart(self.context, self.planned.draws, tries=self._interleavings)
+        await self.in_time(work, "while its sequences were being set up")
 
     def backlog_wait(self, plan: Node) -> Awaitable[None] | None:
         """What to await, if its scans would now only add to a queue."""
