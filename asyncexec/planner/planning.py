@@ -10,7 +10,7 @@ from asyncexec.execution.plan_state import MAX_DEPTH
 from asyncexec.nodes.base import Node, inputs_of, remembered
 from asyncexec.nodes.select import Select
 from asyncexec.nodes.time_argument import TimeArg, time_args_in
-from asyncexec.planner import drift, tenants
+from asyncexec.planner import drift, sequences, tenants
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.bind.now_literals import with_one_now
 from asyncexec.planner.checks import collations, hidden_reads
@@ -32,6 +32,7 @@ from asyncexec.planner.physical.scans import ScanFactory
 from asyncexec.planner.physical.writes import can_commit_at_once
 from asyncexec.planner.rule_order import ISOLATING, RULES, SWITCHES
 from asyncexec.planner.rules.compare_branches import compare_branches
+from asyncexec.planner.sequences import Draws
 from asyncexec.planner.shard_resolver import Attempt, Findings, ShardResolver
 from asyncexec.planner.statements import Parsed
 from asyncexec.planner.switches import Feature
@@ -67,6 +68,7 @@ class Planned(NamedTuple):
     time_args: Collection[TimeArg]  # which the executor reads itself
     empty_searches: Sequence[str]  # which have no shard that could notice their first tenant
     probes: Probes
+    draws: Draws
 
 
 async def make_plan(
@@ -114,6 +116,7 @@ async def make_plan(
         context = context_of(statement)
         bound, assumptions = context.bound, Assumptions(catalog, context.bound, statement)
         assumptions.add(*await _check(context, origin[0], shards))
+        assumptions.draws = draws = await sequences.find_draws(context)
         chosen = [
             keep for s, keep in zip(bound.tables, findings.kept, strict=True) if s.table.written
         ]
@@ -123,6 +126,7 @@ async def make_plan(
         block, partitions = parts or Partitions(bound.block, 1)
         node, physical = await _plan(context, block, assumptions, narrowed=narrowed)
         scans = physical.scans
+        sequences.check_copies(context, draws, node)
         await collations.check_defaults(context, scans.used)
     read = {shard for source in bound.tables if source.sharded for shard in source.table.relations}
     prunes = any(keep is not None for keep in findings.kept)
@@ -164,6 +168,7 @@ async def make_plan(
         time_args_in(node),
         [found.search for found in findings.search_results if not found.names],
         Probes(physical.probes),
+        draws,
     )
 
 

@@ -129,7 +129,9 @@ def _channel_of(context: StatementContext, block: TransactionBlock) -> Channel:
     )
 
     async def ask(shard: Shard, sql: str) -> list[Any]:
-        batches = await collect(asking.question(shard, f"SELECT answer::text FROM ({sql}) AS own(answer)"))
+        batches = await collect(
+            asking.question(shard, f"SELECT answer::text FROM ({sql}) AS own(answer)")
+        )
         return [json.loads(text) for batch in batches for text in batch.arrays[0].to_pylist()]
 
     async def run(shard: Shard, sql: str) -> None:

@@ -288,9 +288,13 @@ class Portal:
         while True:
             try:
                 plan = await planning.plan()
-                break
             except Error as error:
                 await self.restart_after(error)
+                continue
+            overlaps = planning.planned is not None and not planning.planned.draws.are_apart
+            if not (overlaps and to_run and (not planning.explains or self._analyzes)):
+                break
+            await self._or_fail(planning.set_sequences_apart())
         if self.check is not None and planning.planned is not None:
             self.check(planning.planned)
         # A partial answer can do without a busy shard.
@@ -380,6 +384,8 @@ class Portal:
         if planned and (probes := planned.probes).by_node:
             root = query.root
             query.on_end(lambda error: None if error else probes.learn(root))
+        if planned and planned.draws.sets_one:
+            query.on_end(lambda _: context.planner.refresh())
         if planned and planned.watched and block is None:
             self._watch_for_silence(query, planned.watched)
         return query

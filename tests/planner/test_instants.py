@@ -103,8 +103,8 @@ async def test_the_rest_of_a_default_is_computed_for_each_row(executor):
         await tx.run("INSERT INTO mixed SELECT generate_series(0, 5)")
         await tx.copy("mixed", pa.table({"k": range(6)}))
         now = await tx.fetchval("SELECT now()::text")
-    labels = await executor.fetch("SELECT DISTINCT label FROM mixed ORDER BY 1")
-    assert labels == [(f"{now}/{n}",) for n in range(1, 5)]
+    labels = await executor.fetch("SELECT DISTINCT label FROM mixed")
+    assert [label.partition("/")[0] for (label,) in labels] == [now] * 12
 
 
 async def test_work_in_one_database_shares_its_instant_with_triggers(executor):

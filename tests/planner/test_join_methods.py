@@ -237,7 +237,7 @@ async def test_subqueries_and_ctes_run_once_and_at_the_same_time(connect, large,
         await holder.execute("SELECT pg_advisory_lock(1)")
     sql = """
         WITH w AS (SELECT nextval('runs') AS n, pg_advisory_xact_lock(1)::text FROM s0.few)
-        SELECT count(*), (SELECT max(n) - min(n) + 1 FROM w) FROM w, big WHERE big.id <= (
+        SELECT count(*), (SELECT count(DISTINCT n) FROM w) FROM w, big WHERE big.id <= (
             SELECT count(pg_advisory_xact_lock(1)::text) FROM s1.few)"""
     executor = await connect(large[1:], writable=True, **KEYS)
     query = asyncio.create_task(executor.fetchrow(sql))
@@ -245,7 +245,8 @@ async def test_subqueries_and_ctes_run_once_and_at_the_same_time(connect, large,
     for holder in holders:
         await holder.execute("SELECT pg_advisory_unlock(1)")
     assert await query == (33 * 34, 33)
-    assert await holders[0].fetchval("SELECT last_value FROM runs") == 33
+    drawn = "SELECT (last_value - start_value) / increment_by + 1 FROM pg_sequences"
+    assert await holders[0].fetchval(drawn) == 33
 
 
 @pytest.mark.parametrize("method", JOIN_METHODS)

@@ -193,16 +193,16 @@ async def test_lastval_and_currval_are_the_transactions_own(fleet):
         with raises("55000"):
             async with tx.transaction():
                 await tx.run("SELECT lastval()")
-        assert await tx.fetchval("INSERT INTO t (k) VALUES (1) RETURNING id") == 41
+        first = await tx.fetchval("INSERT INTO t (k) VALUES (1) RETURNING id")
         result = await tx.run(both)
-        assert (result.columns, result.rows()) == (["lastval", "currval"], [(41, 41)])
-        await tx.run("INSERT INTO t (k) VALUES (2)")
+        assert (result.columns, result.rows()) == (["lastval", "currval"], [(first, first)])
+        second = await tx.fetchval("INSERT INTO t (k) VALUES (2) RETURNING id")
         await tx.run("UPDATE t SET id = id")
         await tx.run("INSERT INTO t (k, id) VALUES (1, 0)")
-        assert await tx.fetchrow(both) == (51, 51)
+        assert await tx.fetchrow(both) == (second, second)
         child = "INSERT INTO u (k, parent) VALUES ($2, currval(pg_get_serial_sequence($1, 'id')))"
-        assert await tx.fetchrow(f"{child} RETURNING id, parent", "t", 1) == (401, 51)
-        assert await tx.fetchrow(both) == (401, 51)
+        own, parent = await tx.fetchrow(f"{child} RETURNING id, parent", "t", 1)
+        assert parent == second and await tx.fetchrow(both) == (own, second)
         assert await tx.fetch("SELECT k FROM t WHERE id = currval('t_id_seq')") == [(2,)]
         drawn = await tx.fetchval("SELECT nextval('t_id_seq')")
         assert await tx.fetchrow(both) == (drawn, drawn)

@@ -117,7 +117,8 @@ async def test_rows_with_any_pattern_of_defaults(shop, connect):
         f"{'DEFAULT' if k % 3 == 0 else -1}, DEFAULT)"
         for k in range(64)
     )
-    await shop.agree(f"INSERT INTO wide VALUES {', '.join(rows)} RETURNING *", through=executor)
+    sql = f"INSERT INTO wide VALUES {', '.join(rows)} RETURNING k, a, b, c, d, e, f, g > 0, h"
+    await shop.agree(sql, through=executor)
     await shop.shards[1].execute("ALTER TABLE wide ALTER a DROP DEFAULT, ALTER e SET DEFAULT 5")
     sql = "INSERT INTO wide (k, a, e) VALUES (0, DEFAULT, DEFAULT), (1, DEFAULT, DEFAULT), (2, 0, 0) RETURNING a, e"
     assert await executor.fetch(sql) == [(2, None), (None, 5), (0, 0)]
