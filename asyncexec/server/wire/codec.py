@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from asyncexec.planner.logical.type_names import type_sql
@@ -69,7 +69,7 @@ class Codec:
         signature: Signature,
         values: Sequence[bytes | None],
         in_binary: Sequence[bool],
-        only: Collection[str] | None = None,
+        only: Sequence[str] | None = None,
     ) -> Sequence[object]:
         """From the values of a Bind. A server finds what is wrong with their text, if anything."""
         if len(values) != len(signature.parameters):
@@ -92,7 +92,7 @@ class Codec:
         self,
         signature: Signature,
         result_formats: Sequence[bool] = (),
-        only: Collection[str] | None = None,
+        only: Sequence[str] | None = None,
     ) -> RowWriter:
         """For rows of the shards `only`, under the settings that the session has now."""
         directory, style = self._directory or await self.directory(), _ANY_STYLE
@@ -102,7 +102,7 @@ class Codec:
         converter = Converter(directory, signature.shard, only)
         return RowWriter(signature, signature.formats(result_formats), style, converter)
 
-    async def converter(self, signature: Signature, only: Collection[str] | None) -> Converter:
+    async def converter(self, signature: Signature, only: Sequence[str] | None) -> Converter:
         return Converter(await self.directory(), signature.shard, only)
 
     async def directory(self) -> Directory:

@@ -6,7 +6,7 @@ are converted here too if `scalars` knows how, and else by a server, all in one 
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from asyncexec.server.wire.binary.containers import Texts, Values
 from asyncexec.server.wire.binary.scalars import RECEIVERS, SENDERS, STYLED_SENDERS
 from asyncexec.server.wire.directory import Directory
 from asyncexec.server.wire.types import FIRST_ASSIGNED_OID, RECORD, WireType
+from asyncexec.session.session import Session
 from asyncexec.topology.shard import Shard
 from asyncexec.values import arrays
 from asyncexec.values.printing import Style
@@ -35,7 +36,7 @@ _VALUES_AT_ONCE = 1000
 class Converter:
     """`shard` has all the types. `only` are the shards whose values these may be."""
 
-    def __init__(self, directory: Directory, shard: Shard, only: Collection[str] | None) -> None:
+    def __init__(self, directory: Directory, shard: Shard, only: Sequence[str] | None) -> None:
         self.directory = directory
         self._shard = shard
         self._only = only
@@ -147,10 +148,8 @@ class Converter:
         """No tenant's values go to another tenant's server."""
         session = self.directory.session
         shards = session.state.shards
-        if not are_kept_apart(session.state.planner_for(session.settings).catalog):
-            return self._shard
-        view = session.state.view(None if self._only is None else [*self._only])
-        if len({shard.pool.dsn.hosts for shard in view.values()}) == 1:
+        if not crosses_borders(session, self._only):
+            view = session.state.view(self._only)
             return view.get(self._shard.name) or next(iter(view.values()))
         if chosen := shards.options.evaluator:
             named = shards.by_name.get(chosen) if isinstance(chosen, str) else None
@@ -165,6 +164,13 @@ class Converter:
                 ".",
             ),
         )
+
+
+def crosses_borders(session: Session, only: Sequence[str] | None) -> bool:
+    """Whether these shards are tenants of several servers."""
+    if not are_kept_apart(session.state.planner_for(session.settings).catalog):
+        return False
+    return len({shard.pool.dsn.hosts for shard in session.state.view(only).values()}) > 1
 
 
 def items_of(array: bytes, item: WireType) -> tuple[arrays.Dimensions, Values]:

@@ -1,0 +1,82 @@
+"""COPY TO STDOUT: the rows of a query, one to a message, as the client reads them."""
+
+from asyncexec.errors import DataError, UnsupportedError
+from asyncexec.postgres.metadata_query import Description
+from asyncexec.server.copy import lines
+from asyncexec.server.copy.lines.dialect import BINARY_HEADER, BINARY_TRAILER, bodies
+from asyncexec.server.copy.statement import Copy
+from asyncexec.server.copy.table import column_list, find_table
+from asyncexec.server.replies import message
+from asyncexec.server.stream import ClientStream
+from asyncexec.server.wire import Codec
+from asyncexec.server.wire.binary.containers import sized
+from asyncexec.session.cursor import Cursor
+from asyncexec.session.session import ExecuteOptions
+from asyncexec.session.statement import Statement
+from asyncexec.sql.parse import parse
+from asyncexec.sql.tree import unwrap
+
+
+async def dump(
+    copy: Copy,
+    codec: Codec,
+    stream: ClientStream,
+    only: tuple[str, ...] | None,
+    options: ExecuteOptions,
+) -> int:
+    statement = Statement(await _query(copy, codec, only), only)
+    cursor, dialect = Cursor(codec.session.bind(statement, (), options)), copy.dialect
+    count, is_whole = 0, False
+    try:
+        await cursor.open()
+        batch = await cursor.fetch()
+        description = cursor.portal.description or Description((), cursor.columns)
+        signature = await codec.signature(description)
+        writer = await codec.writer(signature, (dialect.binary,), only)
+        names = [column.name for column in signature.columns]
+        quoted = bytes(copy.forced("force_quote", names))
+        stream.send(message(b"H", dialect.announced(len(names))))
+        if copy.header:
+            row = len(names).to_bytes(2) + b"".join(sized(name.encode()) for name in names)
+            stream.send(_encoded(lines.join(message(b"D", row), dialect, bytes(len(names))), copy))
+        # Clients expect it in the first row's message.
+        start = BINARY_HEADER if dialect.binary else b""
+        while batch is not None:
+            data = _encoded(lines.join(await writer.encode(batch), dialect, quoted), copy)
+            if start:
+                first = next(bodies(data))
+                data, start = message(b"d", start + first) + data[5 + len(first) :], b""
+            count += batch.num_rows
+            stream.send(data)
+            await stream.drain()
+            batch = await cursor.fetch()
+        is_whole = True
+    finally:
+        await cursor.close(commit=is_whole)
+    if dialect.binary:
+        stream.send(message(b"d", start + BINARY_TRAILER))
+    stream.send(message(b"c"))
+    return count
+
+
+async def _query(copy: Copy, codec: Codec, only: tuple[str, ...] | None) -> str:
+    if copy.table:
+        table = await find_table(copy, codec, only)
+        names = column_list([column.name for column in table.columns])
+        return f"SELECT {names} FROM {'ONLY ' * table.has_heirs}{copy.table_sql}"
+    kind, fields = unwrap(parse(copy.query)[0])
+    if kind != "SelectStmt" and "returningClause" not in fields:
+        raise UnsupportedError("COPY query must have a RETURNING clause", sqlstate="0A000")
+    return copy.query
+
+
+def _encoded(data: bytes, copy: Copy) -> bytes:
+    if copy.codec == "utf-8" or copy.dialect.binary:
+        return data
+    try:
+        return b"".join(message(b"d", line.decode().encode(copy.codec)) for line in bodies(data))
+    except UnicodeEncodeError as error:
+        raise DataError(
+            f'the character "{error.object[error.start]}" has no equivalent in that encoding',
+            sqlstate="22P05",
+        ) from None
