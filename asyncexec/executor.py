@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from asyncexec.config import checks
 from asyncexec.config.arguments import ShardsArgument, read_config
+from asyncexec.config.options import Isolation
 from asyncexec.nodes.base import Node
 from asyncexec.queries import Queries
 from asyncexec.runtime.stats import ExecutorStats
@@ -44,7 +45,7 @@ class Executor(Queries):
         return Executor(self.session, self._narrowed(names), is_view=True)
 
     def using(
-        self, *, settings: Mapping[str, object] | None = None, isolated: bool | None = None
+        self, *, settings: Mapping[str, object] | None = None, isolated: Isolation | None = None
     ) -> Executor:
         """This executor, with more server `settings`, or another value of `isolated`.
 

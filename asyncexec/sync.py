@@ -20,6 +20,7 @@ import pyarrow as pa
 from asyncexec import executor as asynchronous
 from asyncexec import result
 from asyncexec.config.arguments import ShardsArgument
+from asyncexec.config.options import Isolation
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.runtime.loop_thread import LoopThread
 from asyncexec.runtime.stats import ExecutorStats, QueryStats
@@ -352,7 +353,7 @@ class Executor(_Calls):
         return self._like(self.inner.only(*names))
 
     def using(
-        self, *, settings: Mapping[str, object] | None = None, isolated: bool | None = None
+        self, *, settings: Mapping[str, object] | None = None, isolated: Isolation | None = None
     ) -> Executor:
         """This executor, with more server `settings`, or another value of `isolated`."""
         return self._like(self.inner.using(settings=settings, isolated=isolated))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import re
+import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -27,12 +28,19 @@ _WHERE_SHARDS_COME_FROM = (
     "Without --config, --shard or a pattern: the file named by ASYNCEXEC_CONFIG, "
     "the list in ASYNCEXEC_SHARDS, or ./asyncexec.toml."
 )
+_ISOLATED_JOINS = "--isolated=joins"
 
 
 class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """So that a word is refused by the command that it follows, which knows its own options."""
-        namespace, extras = super().parse_known_args(args, namespace)
+        words: list[str] = []
+        for word in sys.argv[1:] if args is None else args:
+            if (*words[-1:], word) == ("--isolated", "joins"):
+                words[-1] = _ISOLATED_JOINS
+            else:
+                words.append(word)
+        namespace, extras = super().parse_known_args(words, namespace)
         if extras:
             self.error(self._fault(extras, getattr(namespace, "sql", None)))
         return namespace, extras
@@ -154,10 +162,18 @@ def _add_shards(parser: argparse.ArgumentParser) -> None:
     repeated("--file", metavar="NAME=PATH", help="a Parquet, Arrow or CSV file as a table")
     repeated("--replicated", metavar="TABLE", help="a table with the same rows on every shard")
     repeated("--set", metavar="NAME=VALUE", help="a server setting, such as TimeZone=UTC")
+    # An optional value would swallow the statement after a bare --isolated.
+    group.add_argument(
+        _ISOLATED_JOINS,
+        dest="isolated",
+        action="store_const",
+        const="joins",
+        help="the shards are tenants: answer as if their ids did not collide",
+    )
     group.add_argument(
         "--isolated",
         action=argparse.BooleanOptionalAction,
-        help="whether joins and subqueries stay within each shard",
+        help="whether joins and whole subqueries run within each shard",
     )
     group.add_argument("--memory-limit", metavar="SIZE", help="for one query, such as 256MB")
     group.add_argument("--total-memory-limit", metavar="SIZE", help="for all queries together")

@@ -33,7 +33,7 @@ from asyncexec.planner.planning import Planned
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.guard import GuardFailed
 from asyncexec.runtime.stats import QueryStats
-from asyncexec.session import stream_transaction
+from asyncexec.session import crossing_keys, stream_transaction
 from asyncexec.session.auditing import audited
 from asyncexec.session.each.runner import Each
 from asyncexec.session.planning import Planning
@@ -213,6 +213,8 @@ class Portal:
                 raise error
             self._context.state.check_usable()
             await self.end(commit=False)
+            if crossing_keys.is_violation(error):
+                raise await crossing_keys.explain(self._context, error)
             if isinstance(error, TornRead | Deadlock):
                 await self._after_a_collision(error)
             else:

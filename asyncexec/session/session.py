@@ -9,7 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from asyncexec.config import checks
-from asyncexec.config.options import Options
+from asyncexec.config.options import Isolation, Options
 from asyncexec.errors import (
     ClosedError,
     Error,
@@ -88,7 +88,7 @@ class Session:
         self,
         settings: Mapping[str, object] | None = None,
         *,
-        isolated: bool | None = None,
+        isolated: Isolation | None = None,
         shared: bool = False,
     ) -> Session:
         """An idle session on the same pools, with this one's settings and then `settings`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from asyncexec.config.options import Isolation
 from asyncexec.postgres.protocol.settings import Settings
 from asyncexec.values.caching import cached_property
 
@@ -20,7 +21,7 @@ class SessionSettings:
     """
 
     given: Settings = ()
-    isolated: bool | None = None  # in place of the executor's option
+    isolated: Isolation | None = None  # in place of the executor's option
     # For a query that takes advisory locks: the shard that is to compute all but its scans.
     locks_on: str | None = None
     # The names of those that the session's front end obeys itself, so that no shard is sent them.

@@ -96,6 +96,28 @@ async def test_a_missing_parent_is_postgresqls_error(blog):
     await blog.assert_same_rows("posts")
 
 
+async def test_a_key_that_would_span_shards_is_refused(blog):
+    for sql in [
+        "INSERT INTO likes VALUES (1, 11), (1, 21)",
+        "INSERT INTO tasks VALUES (0, 1)",
+        "UPDATE posts SET user_id = 2 WHERE id = 11",
+        "UPDATE comments SET post_id = 11 WHERE id = 1022",
+        "UPDATE edits SET post_id = 21 WHERE post_id = 11 AND tag = 'a'",
+    ]:
+        with pytest.raises(asyncexec.UnsupportedError, match="cannot span shards"):
+            await blog.executor.run(sql)
+    with pytest.raises(asyncexec.UnsupportedError, match="cannot span shards"):
+        async with blog.executor.transaction() as tx:
+            await tx.run("INSERT INTO users VALUES (40, 1)")
+            await tx.run("UPDATE posts SET user_id = 40 WHERE id = 21")
+    with pytest.raises(asyncexec.ShardError, match="Insert a parent before"):
+        async with blog.executor.transaction() as tx:
+            await tx.run("INSERT INTO comments VALUES (800, 800)")
+            await tx.run("INSERT INTO posts VALUES (800, 1)")
+    for table in TABLES:
+        await blog.assert_same_rows(table)
+
+
 async def test_a_doubt_about_the_parent(blog, connect):
     await blog.migrate("ALTER TABLE posts ALTER user_id SET DEFAULT 2")
     for sql in ["INSERT INTO posts (id) VALUES (1)", "INSERT INTO posts VALUES (1, DEFAULT)"]:
