@@ -75,20 +75,21 @@ class Connection:
             await stream.drain()
 
     async def _next(self, is_ready: bool) -> tuple[int, bytes]:
-        timeout = None
+        timeout = self._backend.idle_timeout
         if is_ready and not self._backend.holds_resources:
             if self.is_draining:
                 raise Hangup(shutting_down())
             self.state = State.IDLE
         else:
             self.state = State.HOLDING
-            timeout = min(filter(None, (self._backend.idle_timeout, self._options.stall_timeout)))
+            timeout = min(filter(None, (timeout, self._options.stall_timeout)))
         self.since = monotonic()
         try:
             message = await self._stream.receive(timeout)
         except TimeoutError:
-            text = "terminating connection due to idle-in-transaction timeout"
-            raise Hangup(Error(text, sqlstate="25P03")) from None
+            what, code = ("session", "57P05") if self.is_at_rest else ("in-transaction", "25P03")
+            text = f"terminating connection due to idle-{what} timeout"
+            raise Hangup(Error(text, sqlstate=code)) from None
         self.state, self.since = State.ACTIVE, monotonic()
         return message
 

@@ -11,6 +11,10 @@ _HEADER = struct.Struct("!ci").pack
 SPELLING: Spelling = dict.fromkeys(Option) | {
     Option.WRITABLE: "a server that was started with --write",
     Option.SETTINGS: "SET",
+    Option.ONLY: "SET asyncexec.shards",
+    Option.ISOLATED: "SET asyncexec.isolated = on",
+    Option.ISOLATED_JOINS: "SET asyncexec.isolated = joins",
+    Option.NOT_ISOLATED: "SET asyncexec.isolated = off",
     Option.TRANSACTION: "BEGIN and COMMIT",
     Option.COPY: "COPY … FROM STDIN",
     Option.MEMORY_LIMIT: "the server's memory_limit",
@@ -63,13 +67,11 @@ def error_response(error: Error, severity: str = "ERROR") -> bytes:
     return _report(
         b"E",
         {
+            **error.response_fields(),
             "S": severity,
             "V": severity,
-            "C": error.code,
             "M": error.summary.render(SPELLING) or error.message,
-            "D": error.detail,
             "H": error.advice.render(SPELLING) if error.advice else None,
-            "P": str(error.position or ""),
         },
     )
 

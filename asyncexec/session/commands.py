@@ -61,6 +61,17 @@ class Command(NamedTuple):
     constraints: tuple[tuple[str, ...], ...] = ()  # none stands for all
     deferred: bool = False
     unsupported: str | None = None  # a clause that cannot be obeyed
+    is_start: bool = False  # it is a BEGIN that is written START TRANSACTION
+
+    @property
+    def tag(self) -> str:
+        return "START TRANSACTION" if self.is_start else self.kind.tag
+
+    @property
+    def spelling(self) -> str:
+        """As PostgreSQL's errors name it."""
+        is_short = self.kind in (CommandKind.RELEASE, CommandKind.ROLLBACK_TO)
+        return self.kind.value + " SAVEPOINT" * is_short
 
     def refusal(self) -> UnsupportedError:
         """For one that a session cannot obey, or that its client does not pass on."""
@@ -82,13 +93,18 @@ class Show(NamedTuple):
 
     name: str
 
+    @property
+    def title(self) -> str:
+        """Of its column."""
+        return _SPELLINGS.get(self.name, self.name)
+
     def query(self, value: str | None = None) -> str:
         """The `value` is one that only the session knows."""
         if self.name == "all":
             return _SHOW_ALL
         asked = f"pg_catalog.current_setting({quote.literal(self.name)})"
         shown = asked if value is None else f"{quote.literal(value)}::text"
-        return f"SELECT {shown} AS {quote.identifier(_SPELLINGS.get(self.name, self.name))}"
+        return f"SELECT {shown} AS {quote.identifier(self.title)}"
 
 
 _KINDS = {
@@ -122,6 +138,7 @@ def _parse_command(sql: str) -> Command | Show | None:
                 _modes(fields.get("options", [])),
                 savepoint=fields.get("savepoint_name", ""),
                 chain=fields.get("chain", False),
+                is_start=fields["kind"] == "TRANS_STMT_START",
             )
         case [("VariableSetStmt", fields)]:
             return _set_command(fields)

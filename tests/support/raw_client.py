@@ -1,11 +1,13 @@
 """A client that sends the protocol's messages as it is told, for what no driver would send."""
 
 import asyncio
+import hmac
+import secrets
 import struct
+from base64 import b64decode, b64encode
 from contextlib import asynccontextmanager, suppress
+from hashlib import pbkdf2_hmac, sha256
 from urllib.parse import urlsplit
-
-from scramp import ScramClient
 
 from asyncexec.postgres.protocol.messages import read_error, read_text_row
 from tests.support.servers import PATIENCE_SECONDS
@@ -72,12 +74,18 @@ class RawClient:
         return earlier
 
     async def _prove(self):
-        scram = ScramClient(["SCRAM-SHA-256"], "someone", self.dsn.password)
-        first = scram.get_client_first().encode()
-        self.send(message(b"p", b"SCRAM-SHA-256\0" + struct.pack("!i", len(first)) + first))
-        scram.set_server_first((await self.receive())[1][4:].decode())
-        self.send(message(b"p", scram.get_client_final().encode()))
-        scram.set_server_final((await self.receive())[1][4:].decode())
+        """By hand, since scramp refuses the few iterations of a test's PostgreSQL."""
+        first = b"n=someone,r=" + secrets.token_hex(12).encode()
+        length = struct.pack("!i", len(first) + 3)
+        self.send(message(b"p", b"SCRAM-SHA-256\0" + length + b"n,," + first))
+        challenge = (await self.receive())[1][4:]
+        nonce, salt, iterations = (field[2:] for field in challenge.split(b","))
+        salted = pbkdf2_hmac("sha256", self.dsn.password.encode(), b64decode(salt), int(iterations))
+        key, final = hmac.digest(salted, b"Client Key", "sha256"), b"c=biws,r=" + nonce
+        signed = hmac.digest(sha256(key).digest(), b",".join([first, challenge, final]), "sha256")
+        proof = bytes(a ^ b for a, b in zip(key, signed, strict=True))
+        self.send(message(b"p", final + b",p=" + b64encode(proof)))
+        assert (await self.receive())[0] == b"R"
 
     async def cancel(self, key=None):
         async with raw_client(self.dsn.geturl(), logged_in=False) as other:

@@ -1,0 +1,46 @@
+"""Computes the arguments that EXECUTE gives a prepared statement."""
+
+import re
+from collections.abc import Sequence
+
+from asyncexec.errors import PlanError
+from asyncexec.server.backend.actions import Execute
+from asyncexec.server.wire.types import WireType
+from asyncexec.session.session import Session
+from asyncexec.session.statement import Statement
+
+_STRING = re.compile(r"'((?:[^']|'')*+)'")
+_INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
+_NUMBER_OIDS = frozenset({20, 21, 23, 700, 701, 1700})
+
+
+async def values_of(
+    execute: Execute,
+    parameters: Sequence[WireType],
+    session: Session,
+    only: tuple[str, ...] | None,
+) -> list[bytes | None]:
+    """As text. A shard is asked only for those that are no plain literals."""
+    if parameters and len(execute.arguments) != len(parameters):
+        raise PlanError(
+            f'wrong number of parameters for prepared statement "{execute.name}"',
+            sqlstate="42601",
+            detail=f"Expected {len(parameters)} parameters but got {len(execute.arguments)}.",
+        )
+    texts, computed = dict[int, str | None](), dict[int, str]()
+    for position, (sql, parameter) in enumerate(zip(execute.arguments, parameters, strict=False)):
+        if string := _STRING.fullmatch(sql.strip()):
+            texts[position] = string[1].replace("''", "'")
+        elif parameter.oid in _NUMBER_OIDS and _INTEGER.fullmatch(sql.strip()):
+            texts[position] = sql.strip()
+        else:
+            computed[position] = f"CAST(({sql}) AS {parameter.sql})::pg_catalog.text"
+    if computed:
+        outcome = await session.execute(Statement(f"SELECT {', '.join(computed.values())}", only))
+        columns = [*zip(*(batch.arrays for batch in outcome.batches), strict=True)]
+        for position, arrays in zip(computed, columns, strict=True):
+            if len(found := [value for array in arrays for value in array.to_pylist()]) != 1:
+                message = "set-returning functions are not allowed in EXECUTE parameters"
+                raise PlanError(message, sqlstate="0A000")
+            texts[position] = found[0]
+    return [None if text is None else text.encode() for _, text in sorted(texts.items())]

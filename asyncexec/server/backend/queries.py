@@ -1,0 +1,153 @@
+"""Describes and starts the statements that the shards run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from asyncexec.errors import ShardUnavailable, UnsupportedError
+from asyncexec.execution.requirements import requirements_of
+from asyncexec.planner.planning import Planned
+from asyncexec.postgres.metadata_query import Description
+from asyncexec.server.backend.actions import Query, read_query
+from asyncexec.server.backend.answers import Answer, HeldAnswer, QueryAnswer
+from asyncexec.server.backend.explain import ExplainOptions
+from asyncexec.server.backend.interrupts import Interrupts
+from asyncexec.server.backend.locks import SessionLocks
+from asyncexec.server.backend.own_state import OwnState
+from asyncexec.server.backend.settings import APPLICATION, ClientSettings, Only
+from asyncexec.server.backend.transaction import Transaction
+from asyncexec.server.schema import Schema
+from asyncexec.session.functions import set_config
+from asyncexec.session.functions.calls import calls_in
+from asyncexec.session.planning import Planning
+from asyncexec.session.portal import Portal
+from asyncexec.session.session import ExecuteOptions
+from asyncexec.session.statement import Statement
+
+Check = Callable[[Planned], None]
+
+_PLAIN, _FIRST_ROW = ExecuteOptions(), ExecuteOptions(first_row_only=True)
+
+
+class _Trial(Portal):
+    """One whose failure leaves the transaction as it is, so that another can be tried."""
+
+    def fail(self, error: BaseException) -> None:
+        pass
+
+
+class Queries:
+    """Gives each to the planner, or to the schema, as the client's settings and locks require."""
+
+    def __init__(
+        self,
+        settings: ClientSettings,
+        transaction: Transaction,
+        schema: Schema,
+        own_state: OwnState,
+        interrupts: Interrupts,
+    ) -> None:
+        self.locks = SessionLocks(settings.session)
+        self._session = settings.session
+        self._settings = settings
+        self._transaction = transaction
+        self._schema = schema
+        self._own_state = own_state
+        self._interrupts = interrupts
+
+    async def describe(self, query: Query, *, verified: bool) -> tuple[Description, bool]:
+        """With whether it has rows. If it is `verified`, no migration has outdated that."""
+        query, only = self._personalised(query), self._settings.only
+        if query.catalog is not None:
+            return await self._schema.describe(query.catalog, only), True
+        sql = self._schema.localise(query.sql, only)
+        try:
+            return await self._describe(sql, only, verified)
+        except (ShardUnavailable, UnsupportedError) as error:
+            # Its arguments may yet leave it one shard, on which it can run.
+            shards = self._session.state.view(only).values()
+            if "$" not in sql or len(shards) < 2:
+                raise
+            failed, doubts = error.shard, self._session.state.shards.health.doubts
+        best = min(shards, key=lambda shard: (shard.name == failed, doubts(shard)))
+        return await self._describe(sql, (best.name,), verified)
+
+    async def start(
+        self, query: Query, args: Sequence[object], check: Check | None, *, is_short: bool = False
+    ) -> Answer:
+        """Of a short one, only the first row is wanted."""
+        session, options = self._session, _FIRST_ROW if is_short else _PLAIN
+        if query.is_personal:
+            query = self._personalised(query)
+            if (calls := calls_in(query.sql)) is not None:
+                if answer := await self.locks.answer(calls, query.sql, args):
+                    return answer
+        portal, description = await self._bind(query, args, options)
+        portal.check = check
+        plan = await portal.look_ahead()
+        if session.block is None and await self._needs_a_transaction(portal, query, args):
+            self._transaction.begin(self._settings.only)
+            return await self.start(query, args, check, is_short=is_short)
+        interrupts = self._interrupts if session.block is None else None
+        return QueryAnswer(portal, plan, description, interrupts, is_short=is_short)
+
+    async def explain(
+        self, query: Query, args: Sequence[object], options: ExplainOptions
+    ) -> Answer:
+        if options.analyze:  # it may write
+            self._transaction.begin(self._settings.only)
+        portal, _ = await self._bind(self._personalised(query), args, _PLAIN)
+        rendered = await portal.explain(analyze=options.analyze, render=options.render)
+        return HeldAnswer.of_texts(options.columns, options.rows(rendered), "EXPLAIN")
+
+    async def _describe(self, sql: str, only: Only, verified: bool) -> tuple[Description, bool]:
+        portal = _Trial(Planning(self._session.context(only), Statement(sql, only), ()))
+        description = await portal.describe(verified=verified)
+        is_query = portal.planned is not None and "SelectStmt" in portal.planned.parsed.statement
+        return description, is_query or bool(description.columns)
+
+    async def _bind(
+        self, query: Query, args: Sequence[object], options: ExecuteOptions
+    ) -> tuple[Portal, Description | None]:
+        session, only = self._session, self._settings.only
+        if session.block is not None:
+            await session.block.reach(only)
+        if query.is_personal or query.may_write:
+            options = options._replace(discloses=self._read_settings(query, args))
+        if query.catalog is not None:
+            return await self._schema.bind(query.catalog, only, args, options)
+        statement = Statement(self._schema.localise(query.sql, only), only)
+        return session.bind(statement, args, options), None
+
+    def _personalised(self, query: Query) -> Query:
+        sql = self._own_state.written_into(query.sql) if query.is_personal else query.sql
+        if sql != query.sql and isinstance(written := read_query(sql), Query):
+            return written._replace(is_personal=True)
+        return query
+
+    def _read_settings(self, query: Query, args: Sequence[object]) -> frozenset[str]:
+        """Those that it may read, of the ones that shards are otherwise spared."""
+        settings = self._session.settings
+        read = {APPLICATION} if query.may_write else set()  # as a trigger that audits does
+        if query.is_personal:
+            text = " ".join([query.sql, *(arg for arg in args if isinstance(arg, str))]).lower()
+            read |= {name for name in settings.withheld if name in text or "pg_settings" in text}
+        return frozenset(name for name in read if settings.get(name) is not None)
+
+    async def _needs_a_transaction(
+        self, portal: Portal, query: Query, args: Sequence[object]
+    ) -> bool:
+        """For a lone statement: one in the session's modes, or to read the settings it leaves."""
+        session, planned = self._session, portal.planned
+        level = session.settings.get("default_transaction_isolation")
+        if level not in (None, "read committed"):
+            return True
+        if planned is None or not planned.may_write:
+            return False
+        if (context := session.context()).is_read_only:
+            return True
+        shards = (planned.shards.get(name) for name in requirements_of(planned.plan).first_shards)
+        shard = next(filter(None, shards), None)
+        return shard is not None and await set_config.needs_a_transaction(
+            context, query.sql, args, shard
+        )
