@@ -174,7 +174,8 @@ class Runner:
             await self.session.block.reach(self.settings.only)
 
     async def _copy(self, sql: str) -> int:
-        copy, only = read_copy(sql), self.settings.only
+        only = self.settings.only
+        copy = read_copy(self._schema.localise(sql, only))
         if copy.is_load:  # so that a cancel cannot meet a commit that it does not know of
             self.transaction.begin(only)
         await self._reach()

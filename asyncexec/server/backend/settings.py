@@ -46,7 +46,7 @@ class ClientSettings:
         self._defaults = defaults
         # A shard would time the whole of a cursor. One that has a limit of its own must be told.
         timeouts = {name for name in TIMEOUTS if defaults.values.get(name, "0") == "0"}
-        first = replace(base, withheld=_WITHHELD | timeouts)
+        first = replace(base, withheld=_WITHHELD | timeouts, fills_first_shard=True)
         for word, value in ISOLATED_VALUES.items():
             if base.isolated == value:
                 first = first.updated(((ISOLATED, word),))
