@@ -10,9 +10,11 @@ from collections.abc import (
     Callable,
     Collection,
     Coroutine,
+    Iterator,
     Mapping,
     Sequence,
 )
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
@@ -132,6 +134,12 @@ class QueryScope(Scope):
             if state.use is not None and state.use.changes_rows
             if state.stats.scan is not None and state.stats.scan.status
         }
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        counted = self.query.scans.affected_rows
+        yield
+        self.query.scans.affected_rows = counted
 
     @property
     def keeps_snapshots(self) -> bool:

@@ -30,6 +30,7 @@ class PlannedScan(ForeignScan):
     frees_locks: bool = False  # as soon as it has ended, if it only reads
     effect: Effect = "reads"
     copies: bool = False  # it only inserts rows that it reads there
+    first: str = ""  # SQL that takes locks, before it takes its snapshot
     volatile: bool = False  # it calls a function that may write
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
@@ -91,6 +92,7 @@ class PlannedScan(ForeignScan):
             known=self.known,
             not_before=self.catalog_made_at,
             guard=self.guard,
+            first=self.first,
             tables=self._tables,
         )
 

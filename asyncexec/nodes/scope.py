@@ -14,7 +14,12 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    aclosing,
+    asynccontextmanager,
+)
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -196,6 +201,10 @@ class Scope(ABC):
     @abstractmethod
     def rows_written(self) -> dict[str, int]:
         """By the latest run of each shard's write at or below this node."""
+
+    @abstractmethod
+    def uncounted(self) -> AbstractContextManager[None]:
+        """The rows that are written meanwhile are no part of the query's `rowcount`."""
 
     @property
     @abstractmethod

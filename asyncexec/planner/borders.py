@@ -55,10 +55,11 @@ class Borders:
 
     def _is_destination(self, shard: Shard) -> bool:
         """A write names its tenants. It does not name the copies of a replicated table."""
-        if (write := self._bound.write) is None:
-            return False
-        table = write.target.table
-        return shard.name in table.relations and (isinstance(write, Insert) or not table.replicated)
+        return any(
+            shard.name in write.target.table.relations
+            and (isinstance(write, Insert) or not write.target.table.replicated)
+            for write in self._bound.writes
+        )
 
     @cached_property
     def _servers(self) -> dict[str, object]:

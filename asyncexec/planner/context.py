@@ -22,7 +22,7 @@ from asyncexec.planner.logical.plan import Subplan, tables_in
 from asyncexec.planner.logical.relations import Leaf
 from asyncexec.planner.logical.sources import Aliases
 from asyncexec.planner.logical.tree import find
-from asyncexec.planner.logical.writes import Modify
+from asyncexec.planner.logical.writes import writes_in
 from asyncexec.planner.shard_set import ShardSet
 from asyncexec.planner.sharing import Sharing
 from asyncexec.planner.sqlgen.renderer import Purpose, SqlRenderer
@@ -128,7 +128,7 @@ class Context:
 
     async def prepare(self, statement: Block) -> Description:
         template = (
-            template_to_check(statement) if statement.has(Modify) else self.template(statement)
+            template_to_check(statement) if writes_in(statement) else self.template(statement)
         )
         return await self._ask(self.renderer("check").render(template, self.home), self.home, 0)
 
@@ -145,7 +145,7 @@ class Context:
 
     def template(self, block: Block) -> Template:
         if block not in self._templates:
-            write = write_template if block.has(Modify) else block_template
+            write = write_template if writes_in(block) else block_template
             self._templates[block] = write(block)
         return self._templates[block]
 

@@ -52,7 +52,7 @@ async def with_copies_filtered(context: Context, block: Block, shards: Sequence[
 
 
 def _may_send(context: Context, shards: Sequence[str]) -> bool:
-    if context.isolated or context.bound.write or context.bound.locks:
+    if context.isolated or context.bound.writes or context.bound.locks:
         return False
     dsns = (context.shards[name].pool.dsn for name in shards)
     machines = {frozenset(host.ip or host.name for host in dsn.hosts) for dsn in dsns}

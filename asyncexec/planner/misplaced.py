@@ -9,7 +9,7 @@ from asyncexec.config.placement.placements import Placement
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.sources import SHARD
-from asyncexec.planner.logical.writes import Insert
+from asyncexec.planner.logical.writes import Insert, Merge
 from asyncexec.planner.pruning import Kept, Pruner
 from asyncexec.sql.tree import Tree
 from asyncexec.topology.shard import Shard
@@ -30,9 +30,11 @@ class MisplacedTables:
         self._misplaced = misplaced
         self._tables = tables = [source.table for source in bound.tables]
         self._narrowed = shards is not catalog.all_shards
-        insert = bound.block.find(Insert)
-        self._inserts = insert is not None
-        named = insert is not None and any(column.name == SHARD for column in insert.columns)
+        inserts = [write for write in bound.writes if isinstance(write, Insert)]
+        self._inserts = bool(inserts) or any(
+            isinstance(w, Merge) and w.doing("INSERT") for w in bound.writes
+        )
+        named = bool(inserts) and all(SHARD in insert.fillable for insert in inserts)
         self._names_its_shard = named or len(shards) == 1
         doubted = [replace(t, misplaced=t.placement in misplaced) for t in tables]
         self._by_name = Pruner(

@@ -21,6 +21,7 @@ from asyncexec.planner.feedback import Feedback, Probes
 from asyncexec.planner.joins.plan_joins import plan_joins
 from asyncexec.planner.lock_budget import LockBudget
 from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.writes import writes_in
 from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.partitions.scale_out import scale_out
 from asyncexec.planner.physical.builders import BUILDERS
@@ -38,7 +39,7 @@ from asyncexec.planner.statements import Parsed
 from asyncexec.planner.switches import Feature
 from asyncexec.planner.workers.split import Partitions, split
 from asyncexec.planner.writes import refusals
-from asyncexec.planner.writes.plan import plan_write
+from asyncexec.planner.writes.statement import plan_statement
 from asyncexec.postgres.metadata_query import Description, Origin
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.sql.tree import Tree
@@ -117,14 +118,12 @@ async def make_plan(
         bound, assumptions = context.bound, Assumptions(catalog, context.bound, statement)
         assumptions.add(*await _check(context, origin[0], shards))
         assumptions.draws = draws = await sequences.find_draws(context)
-        chosen = [
-            keep for s, keep in zip(bound.tables, findings.kept, strict=True) if s.table.written
-        ]
-        narrowed = shards is not catalog.all_shards or any(keep is not None for keep in chosen)
+        if shards is catalog.all_shards:
+            refusals.check_tenants_are_named(context, findings.kept)
         request = None if parsed.writes else attempt.partitions
         parts = request and await split(_optimizer(context), request)
         block, partitions = parts or Partitions(bound.block, 1)
-        node, physical = await _plan(context, block, assumptions, narrowed=narrowed)
+        node, physical = await _plan(context, block, assumptions)
         scans = physical.scans
         sequences.check_copies(context, draws, node)
         await collations.check_defaults(context, scans.used)
@@ -176,8 +175,8 @@ async def _check(context: Context, sql: str, shards: Mapping[str, Shard]) -> Hid
     """Refuses what is wrong, or would not give one server's answer."""
     bound = context.bound
     drift.check_columns(bound)
-    if bound.write:
-        refusals.check_table(context, bound.write)
+    for write in bound.writes:
+        refusals.check_table(context, write)
     await context.check()
     if context.options.isolated is None and context.catalog.shards.are_tenants:
         tenants.refuse_mixing(bound)
@@ -187,24 +186,20 @@ async def _check(context: Context, sql: str, shards: Mapping[str, Shard]) -> Hid
 
 
 async def _plan(
-    context: Context, block: Block, assumptions: Assumptions, *, narrowed: bool
+    context: Context, block: Block, assumptions: Assumptions
 ) -> tuple[Node, PhysicalPlanner]:
     """The rules, and then the physical plan."""
-    write, optimizer = context.bound.write, _optimizer(context)
-    subplan = await (
-        plan_write(block, optimizer, narrowed=narrowed) if write else optimizer.plan(block)
-    )
+    writes, optimizer = writes_in(block), _optimizer(context)
+    subplan = await (plan_statement(block, optimizer) if writes else optimizer.plan(block))
     physical = PhysicalPlanner(context, ScanFactory(context, assumptions), BUILDERS)
     node = physical.build(subplan)
-    if write:
+    for write in writes:
         node = with_effects_noted(context, write, node)
     node = physical.shared.enclose(in_turn(context, node))
     if remembered(node, _depth) > MAX_DEPTH - _NODES_ABOVE:
         for deepening in (scale_out, plan_joins, compare_branches):
             if context.allows(deepening):
-                return await _plan(
-                    context.without(deepening), block, assumptions, narrowed=narrowed
-                )
+                return await _plan(context.without(deepening), block, assumptions)
     return node, physical
 
 

@@ -48,8 +48,11 @@ class Pruner:
         if catalog.options.discover:
             placed = (n for p in catalog.options.placements for n in (*p.shards, *p.by_shard))
             self._unknown = {UNDISCOVERED, *placed} - catalog.all_shards.keys()
-        insert = bound.block.find(Insert)
-        self._filled = insert.target if insert and insert.source else None
+        writes = bound.writes
+        self._arrivals = {write.arrivals for write in writes}
+        self._filled = self._arrivals | {
+            w.target for w in writes if isinstance(w, Insert) and w.source
+        }
         if catalog.options.runs_per_tenant:
             self._tests = [self._for_tenant(source) for source in bound.tables]
         else:
@@ -89,7 +92,8 @@ class Pruner:
             ]
             + [self._for_table(other, seen) for other in _beside(source) if other not in seen]
         )
-        shared = source is self._filled and len(source.table.holders) < len(source.table.relations)
+        shared = source in self._filled and len(source.table.holders) < len(source.table.relations)
+        shared |= source in self._arrivals  # a key that no shard takes may be given to no row
         return partial(_with_holders, source.table, test) if test and shared else test
 
     def _keys(self, source: TableSource) -> Mapping[str, _Locate]:
@@ -102,7 +106,7 @@ class Pruner:
                 if real == table.key:
                     keys[name] = (
                         partial(_for_new_row, locator, table.columns[real].modifier)
-                        if source is self._filled
+                        if source in self._filled
                         else partial(_by_placement, locator)
                     )
         return keys

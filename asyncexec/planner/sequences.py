@@ -25,7 +25,7 @@ from asyncexec.planner.context import Context
 from asyncexec.planner.logical import tree
 from asyncexec.planner.logical.expressions import Call, fields_of, parsed
 from asyncexec.planner.logical.tree import Expr
-from asyncexec.planner.logical.writes import Insert, Modify, is_default
+from asyncexec.planner.logical.writes import Insert, Merge, Modify, is_default
 from asyncexec.postgres.metadata_query import MetadataQuery, answers, question
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.sql.code import Code, read_code
@@ -83,7 +83,7 @@ def sequence_of(relation: Relation, column: str) -> str | None:
 
 async def find_draws(context: Context) -> Draws:
     bound, catalog = context.bound, context.catalog
-    if not ((bound.may_write or bound.write) and may_overlap(catalog)):
+    if not ((bound.may_write or bound.writes) and may_overlap(catalog)):
         return Draws()
     calls = [*tree.find(bound.block, Call)]
     named = [_named_by(call) for call in calls if call.name == "nextval"]
@@ -152,8 +152,7 @@ async def look_at(
 
 def check_copies(context: Context, draws: Draws, plan: Node) -> None:
     """A replicated table takes its ids from the first copy's sequence, so no other may be used."""
-    write = context.bound.write
-    if not draws.families or (write and write.target.table.replicated):
+    if not draws.families or any(write.target.table.replicated for write in context.bound.writes):
         return
     named = _together(
         _named_by(call) for call in tree.find(context.bound.block, Call) if call.name == "nextval"
@@ -225,7 +224,8 @@ def _in_defaults(write: Modify) -> Iterator[Wanted | None]:
     if table.replicated:
         return
     given: set[str] | None = None  # the columns that never take their defaults; None is all
-    if any(is_default(node) for node in tree.walk(write)):
+    merges_rows = isinstance(write, Merge) and write.doing("INSERT")
+    if merges_rows or any(is_default(node) for node in tree.walk(write)):
         given = set()
     elif isinstance(write, Insert):
         given = set() if write.override == "OVERRIDING_USER_VALUE" else {*write.given}

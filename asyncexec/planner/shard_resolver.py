@@ -21,8 +21,8 @@ from asyncexec.planner.misplaced import MisplacedTables
 from asyncexec.planner.pruning import Kept, Pruner
 from asyncexec.planner.shard_set import ShardSet, choose_shards, is_anywhere, needed_shards
 from asyncexec.planner.workers.request import PartitionRequest
-from asyncexec.sql.relations import table_references
-from asyncexec.sql.tree import Tree, unwrap
+from asyncexec.sql.relations import table_references, written_references
+from asyncexec.sql.tree import Tree
 from asyncexec.storage.file_set import FileSet
 from asyncexec.storage.store import FileStore
 from asyncexec.topology.discovery import SearchResult
@@ -107,7 +107,7 @@ class ShardResolver:
         self._bound_at: object = None
         self._complete = False
         references = [*table_references(statement)]
-        references += filter(None, [unwrap(statement)[1].get("relation")])
+        references += written_references(statement)
         self._names = {fields["relname"] for fields in references}
         self._qualifiers = {f.get("catalogname") or f.get("schemaname") for f in references}
 

@@ -6,8 +6,7 @@ from asyncexec.errors import Option, Phrase, PlanError, UnsupportedError, read_o
 from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import Tree, unwrap, walk
 
-_PLANNED_WRITES = frozenset({"InsertStmt", "UpdateStmt", "DeleteStmt", "CopyStmt"})
-_WRITES = _PLANNED_WRITES | {"MergeStmt"}
+_WRITES = frozenset({"InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "CopyStmt"})
 _OTHERWISE = Phrase(
     Option.EACH,
     " runs any statement on every shard",
@@ -50,16 +49,9 @@ def read_statement(sql: str, *, writable: bool) -> Parsed:
         and "attlist" in fields
         and not fields.keys() & {"filename", "options"}
     )
-    if (
-        creates
-        or kind not in {"SelectStmt", *_PLANNED_WRITES}
-        or (kind == "CopyStmt" and not loads)
-    ):
-        raise _refusal("only SELECT, INSERT, UPDATE and DELETE can be planned over the shards")
-    if inner & _WRITES:
+    if creates or kind not in {"SelectStmt", *_WRITES} or (kind == "CopyStmt" and not loads):
         raise _refusal(
-            "a data-modifying statement in WITH cannot be planned over the shards",
-            Phrase("Run its parts one by one in a transaction. ", _OTHERWISE),
+            "only SELECT, INSERT, UPDATE, DELETE and MERGE can be planned over the shards"
         )
     if "CurrentOfExpr" in inner:
         raise UnsupportedError("there are no cursors for WHERE CURRENT OF", sqlstate="0A000")

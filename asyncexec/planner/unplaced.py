@@ -11,7 +11,7 @@ from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.errors import Option, Phrase, PlanError
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.sources import SHARD, TableSource
-from asyncexec.planner.logical.writes import Insert
+from asyncexec.planner.logical.writes import Insert, Merge
 from asyncexec.planner.pruning import Kept
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.postgres.metadata_query import question
@@ -41,13 +41,19 @@ def first_shards(catalog: Catalog, bound: Bound, shards: Mapping[str, Shard]) ->
         return ()
     targets = [
         write.target
-        for write in [bound.write]
+        for write in bound.writes
         if isinstance(write, Insert)
         and not any(
             write.routes_by(column.name) for column in write.columns if column.name == SHARD
         )
         and is_unplaced(catalog, write.target.table)
     ]
+    targets += (
+        write.arrivals
+        for write in bound.writes
+        if isinstance(write, Merge) and write.arrivals and is_unplaced(catalog, write.target.table)
+        if all(when.value_of(SHARD) is None for when in write.whens)
+    )
 
     def first(source: TableSource) -> Kept:
         return frozenset([name for name in shards if name not in source.table.missing][:1])

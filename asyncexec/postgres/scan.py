@@ -278,6 +278,8 @@ class Scan:
         if one_snapshot and (tables := transaction.unlocked(spec.tables())):
             guard = Guard.against_rewrites(tables)
             steps += guard.steps(transaction.connection.kept_guards, alone=False)
+        if spec.first:
+            questions = [Step(messages.command(spec.first)), *questions]
         bind, start = statement.bind(portal, values), messages.describe_portal(portal)
         if spec.witness is not None and statement.returns_rows:
             # A marker may replace the unnamed statement, which the last question may have parsed.

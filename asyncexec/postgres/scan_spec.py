@@ -54,6 +54,7 @@ class ScanSpec:
     drains: bool = False  # nobody reads its rows before the last has come
     known: Description | None = None  # which saves asking the server, and which it must confirm
     not_before: float = 0.0  # a statement that was prepared earlier may have read its names wrongly
+    first: str = ""  # SQL to run just ahead of it, in the same request
     guard: Guard | None = None
     witness: Witness | None = None
     on_notice: OnNotice | None = None

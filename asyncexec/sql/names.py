@@ -11,6 +11,7 @@ _NAMED_BY_KIND = {
     "RowExpr": "row",
     "CoalesceExpr": "coalesce",
     "GroupingFunc": "grouping",
+    "MergeSupportFunc": "merge_action",
 }
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from asyncexec.errors import PlanError
 from asyncexec.sql.parse import parse
 from asyncexec.sql.quote import identifier
-from asyncexec.sql.tree import Tree, walk, without
+from asyncexec.sql.tree import Tree, unwrap, walk, without
 
 _MAX_REMEMBERED_CHARS = 10_000
 
@@ -28,6 +28,14 @@ def table_references(root: object, ctes: frozenset[str] = frozenset()) -> Iterat
                 visible = names if clause.get("recursive") else names[:position]
                 yield from table_references(each["ctequery"], ctes.union(visible))
             yield from table_references(without(fields, "withClause"), ctes.union(names))
+
+
+def written_references(statement: Tree) -> Iterator[Tree]:
+    """Likewise of the tables that it writes, by itself or in its WITH."""
+    fields = unwrap(statement)[1]
+    yield from filter(None, [fields.get("relation")])
+    for each in fields.get("withClause", {}).get("ctes", ()):
+        yield from written_references(each["CommonTableExpr"]["ctequery"])
 
 
 def _find(sql: str) -> Sequence[str]:

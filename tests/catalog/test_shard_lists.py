@@ -110,8 +110,8 @@ async def test_a_partition_lies_as_its_table_does(fleet):
     assert [await shard.fetchval("SELECT sum(id) FROM r") for shard in shards.shards] == [6] * 3
     await shards.agree("INSERT INTO t_1 VALUES (10, 1), (11, 1)")
     assert await shards.agree("SELECT a FROM t WHERE k = 11") == [(1,)]
-    with pytest.raises(asyncexec.UnsupportedError, match="cannot be updated"):
-        await shards.executor.run("UPDATE t_1 SET k = k + 1")
+    await shards.agree("UPDATE t_1 SET k = k + 2 WHERE k = 11")
+    assert await shards.agree("SELECT a FROM t WHERE k = 13") == [(1,)]
 
 
 async def test_a_table_of_which_only_a_part_is_declared(fleet):

@@ -11,13 +11,14 @@ from asyncexec.planner.bind.calls import Calls
 from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.queries import Binder
 from asyncexec.planner.bind.tables import TableLookup
-from asyncexec.planner.bind.writes import bind_write
+from asyncexec.planner.bind.writes import bind_write, note_inserted_keys
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.operators import Lock
 from asyncexec.planner.logical.relations import FunctionScan, Leaf
 from asyncexec.planner.logical.sources import SHARD, Aliases
 from asyncexec.planner.logical.tree import contains, find
+from asyncexec.planner.logical.writes import writes_in
 from asyncexec.sql import tree
 from asyncexec.sql.tree import Tree, unwrap
 from asyncexec.topology.shard import Shard
@@ -39,13 +40,12 @@ def bind(
     bound = Bound()
     calls = Calls(catalog, shards, bound, left_out)
     lookup = TableLookup(catalog, shards, bound, calls, tables, left_out)
-    binder = Binder(lookup, calls, (*(shards if hosts is None else hosts),))
+    binder = Binder(lookup, calls, (*(shards if hosts is None else hosts),), bind_write)
     binder.mentions_shard = any(fields.get("sval") == SHARD for _, fields in tree.walk(statement))
-    kind, fields = unwrap(statement)
-    is_query = kind == "SelectStmt"
-    bound.block = (
-        binder.select(fields, None, {}, None) if is_query else bind_write(binder, kind, fields)
-    )
+    bound.block = binder.statement(*unwrap(statement), {})
+    if (writes := writes_in(bound.block)) != [bound.block]:
+        for write in writes:
+            note_inserted_keys(write)
     bound.locks = contains(bound.block, Lock)
     _rename_namesakes(bound.block)
     link_tables(catalog, bound)

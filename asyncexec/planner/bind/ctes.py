@@ -8,7 +8,7 @@ from functools import partial
 from asyncexec.planner.logical.block import Block, Cte, With
 from asyncexec.planner.logical.sources import CteName
 from asyncexec.sql import names
-from asyncexec.sql.tree import Tree, strings, without
+from asyncexec.sql.tree import Tree, strings, unwrap, without
 
 
 class VisibleCte:
@@ -32,21 +32,22 @@ Ctes = Mapping[str, VisibleCte]
 
 
 def bind_ctes(
-    clause: Tree, outer: Ctes, select: Callable[[Tree, Ctes], Block]
+    clause: Tree, outer: Ctes, bind: Callable[[str, Tree, Ctes], Block]
 ) -> tuple[With, Ctes]:
     """With those that the rest of the statement sees."""
     recursive, visible = clause.get("recursive", False), dict(outer)
     definitions: list[Cte] = []
 
     def define(name: CteName, fields: Tree, seen: Ctes) -> Block:
-        body = select(fields["ctequery"]["SelectStmt"], seen)
+        body = bind(*unwrap(fields["ctequery"]), seen)
         name.columns = _columns(fields, body.names)
         definitions.append(Cte(name, body, without(fields, "ctequery")))
         return body
 
     own = []
     for fields in (node["CommonTableExpr"] for node in clause["ctes"]):
-        written = names.output_names(fields["ctequery"]["SelectStmt"])
+        kind, query = unwrap(fields["ctequery"])
+        written = names.output_names(query) if kind == "SelectStmt" else None
         name = CteName(fields["ctename"], _columns(fields, written))
         seen = visible if recursive else dict(visible)
         own.append(VisibleCte(name, partial(define, name, fields, seen)))

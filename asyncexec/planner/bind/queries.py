@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from asyncexec.errors import PlanError
@@ -53,11 +54,30 @@ from asyncexec.sql.tree import Tree, string_nodes, strings, unwrap, without
 class Binder:
     """Binds the queries of one statement, which may be nested in each other."""
 
-    def __init__(self, tables: TableLookup, calls: Calls, hosts: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        tables: TableLookup,
+        calls: Calls,
+        hosts: tuple[str, ...],
+        bind_write: Callable[[Binder, str, Tree, Ctes], Block],
+    ) -> None:
         self.tables = tables
         self.hosts = hosts
         self.mentions_shard = False
         self._calls = calls
+        self._bind_write = bind_write
+
+    def statement(
+        self,
+        kind: str,
+        fields: Tree,
+        ctes: Ctes,
+        outer: Namespace | None = None,
+        within: Level | None = None,
+    ) -> Block:
+        if kind == "SelectStmt":
+            return self.select(fields, outer, ctes, within)
+        return self._bind_write(self, kind, fields, ctes)
 
     def select(
         self, query: Tree, outer: Namespace | None, ctes: Ctes, within: Level | None
@@ -96,9 +116,8 @@ class Binder:
     ) -> tuple[With | None, Ctes]:
         if "withClause" not in statement:
             return None, ctes
-        return bind_ctes(
-            statement["withClause"], ctes, lambda body, seen: self.select(body, outer, seen, level)
-        )
+        bind = partial(self.statement, outer=outer, within=level)
+        return bind_ctes(statement["withClause"], ctes, bind)
 
     def from_clause(
         self,

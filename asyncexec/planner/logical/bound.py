@@ -6,7 +6,7 @@ from asyncexec.catalog.catalog import Table
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.operators import NO_ROWS
 from asyncexec.planner.logical.sources import TableSource
-from asyncexec.planner.logical.writes import Modify
+from asyncexec.planner.logical.writes import Modify, write_of, writes_in
 
 _UNBOUND = Block(NO_ROWS, ())
 
@@ -28,3 +28,8 @@ class Bound:
     @property
     def write(self) -> Modify | None:
         return self.block.find(Modify)
+
+    @property
+    def writes(self) -> list[Modify]:
+        """With those in its WITH."""
+        return [*map(write_of, writes_in(self.block))]

@@ -24,6 +24,7 @@ class Dispatch(Remote):
     concurrent: bool = True  # else in turn
     copies: bool = False  # it only inserts rows that it reads there
     merge: Merge | None = None
+    first: str = ""  # SQL that takes locks, before the statement takes its snapshot
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

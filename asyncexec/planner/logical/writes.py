@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import ClassVar, Self
 
 from asyncexec.planner.logical.block import Block
-from asyncexec.planner.logical.expressions import is_star, kind_of
+from asyncexec.planner.logical.conditions import equated
+from asyncexec.planner.logical.expressions import identity_of, is_star, kind_of
 from asyncexec.planner.logical.operators import Filter, Operator, Values
+from asyncexec.planner.logical.plan import is_volatile
 from asyncexec.planner.logical.relations import From, Scan
 from asyncexec.planner.logical.sources import SHARD, TableSource
-from asyncexec.planner.logical.tree import Expr, TreeNode
+from asyncexec.planner.logical.tree import Expr, TreeNode, signature
 from asyncexec.sql.tree import Tree, column
 from asyncexec.values.caching import cached_property
 
@@ -64,6 +67,8 @@ class Modify(Operator):
     COMMAND: ClassVar[str]
 
     returning_options: tuple[Tree, ...] = ()
+    # Its table once more, on the shards that may be given rows: moved ones, or a MERGE's new ones.
+    arrivals: TableSource | None = None
 
     @property
     def scan(self) -> Scan:
@@ -80,6 +85,16 @@ class Modify(Operator):
     def changes(self) -> Sequence[Assignment]:
         """What it sets in rows that are there already."""
         return ()
+
+    @property
+    def deletes(self) -> bool:
+        return isinstance(self, Delete)
+
+    def row_name(self, which: str) -> str:
+        """What RETURNING calls the "old" or the "new" row."""
+        options = (option["ReturningOption"] for option in self.returning_options)
+        wanted = f"RETURNING_OPTION_{which.upper()}"
+        return next((each["value"] for each in options if each["option"] == wanted), which)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +180,95 @@ class Copy(Insert):
         """Without generated columns, so that a table's own rows can be copied back."""
         columns = self.target.table.columns
         return [name for name in self.fillable if not (name in columns and columns[name].generated)]
+
+
+class Match(StrEnum):
+    BOTH = "MERGE_WHEN_MATCHED"
+    TARGET_ONLY = "MERGE_WHEN_NOT_MATCHED_BY_SOURCE"
+    SOURCE_ONLY = "MERGE_WHEN_NOT_MATCHED_BY_TARGET"
+
+
+@dataclass(frozen=True, eq=False)
+class When(TreeNode):
+    """A clause of a MERGE. The values that it inserts are `assignments` too."""
+
+    PARTS = ("condition", "assignments")
+
+    match: Match
+    command: str  # INSERT, UPDATE, DELETE or NOTHING
+    condition: Expr | None = None
+    assignments: tuple[Assignment, ...] = ()
+    override: str = "OVERRIDING_NOT_SET"
+
+    def value_of(self, name: str | None) -> Expr | None:
+        """What it gives the whole of a column."""
+        own = (each for each in self.assignments if each.name == name and not each.column.path)
+        return next((each.value for each in own), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Merge(Modify):
+    """Its source is the second item of its input, and ON is that input's condition."""
+
+    COMMAND = "Merge"
+    PARTS = ("input", "whens")
+
+    whens: tuple[When, ...]
+
+    def doing(self, command: str) -> list[When]:
+        return [when for when in self.whens if when.command == command]
+
+    @property
+    def changes(self) -> Sequence[Assignment]:
+        return [each for when in self.doing("UPDATE") for each in when.assignments]
+
+    @property
+    def deletes(self) -> bool:
+        return bool(self.doing("DELETE"))
+
+
+def writes_in(statement: Block) -> list[Block]:
+    """Those in its WITH, and then itself if it is one."""
+    parts = (each.body for each in (statement.ctes.definitions if statement.ctes else ()))
+    return [block for block in (*parts, statement) if block.has(Modify)]
+
+
+def with_each_write(statement: Block, change: Callable[[Block], Block]) -> Block:
+    """`change` is given each of them without its WITH."""
+    if ctes := statement.ctes:
+        definitions = (
+            replace(each, body=with_each_write(each.body, change))
+            if each.body.has(Modify)
+            else each
+            for each in ctes.definitions
+        )
+        ctes = replace(ctes, definitions=(*definitions,))
+    if statement.has(Modify):
+        statement = change(replace(statement, ctes=None) if ctes else statement)
+    return replace(statement, ctes=ctes) if ctes else statement
+
+
+def key_changes(block: Block) -> list[Assignment]:
+    """A write's assignments that may give a row another shard key than it has."""
+    write = write_of(block)
+    table = write.target.table
+    if table.key not in table.columns:
+        return []
+    if table.columns[table.key].generated:
+        return [*write.changes]
+    key = write.target, table.key
+    sides = filter(None, map(equated, block.conditions))
+    equal = [b for pair in sides for a, b in (pair, pair[::-1]) if identity_of(a) == key]
+    same = {signature(value) for value in equal if not is_volatile(value)}
+    whens = write.whens if isinstance(write, Merge) else ()
+    unmatched = {each for w in whens if w.match is Match.TARGET_ONLY for each in w.assignments}
+
+    def keeps(each: Assignment) -> bool:
+        if identity_of(each.value) == key or each.takes_the_new_value:  # by which it was routed
+            return True
+        return each not in unmatched and signature(each.value) in same
+
+    return [a for a in write.changes if a.name == table.key and (a.column.path or not keeps(a))]
 
 
 def write_of(block: Block) -> Modify:

@@ -6,6 +6,16 @@ from typing import Any
 from asyncexec.nodes.base import Node
 from asyncexec.planner.logical.partition_subplans import Hashed, Partitioned, Sorted
 from asyncexec.planner.logical.plan import Subplan
+from asyncexec.planner.logical.step_subplans import (
+    CheckedKeys,
+    Conditional,
+    Forbidden,
+    Obstacles,
+    Paired,
+    Stepwise,
+    Strayed,
+    Translated,
+)
 from asyncexec.planner.logical.subplans import (
     Batched,
     Choice,
@@ -37,6 +47,7 @@ from asyncexec.planner.physical import (
     parents,
     partitions,
     remote,
+    steps,
     writes,
 )
 from asyncexec.planner.physical.planner import PhysicalPlanner
@@ -63,6 +74,14 @@ BUILDERS: Mapping[type[Subplan], Callable[[PhysicalPlanner, Any], Node]] = {
     Located: parents.build_located,
     RoutedInsert: writes.build_routed_insert,
     FirstLocked: writes.build_first_locked,
+    Stepwise: steps.build_stepwise,
+    Conditional: steps.build_conditional,
+    Forbidden: steps.build_forbidden,
+    Translated: steps.build_translated,
+    Strayed: steps.build_strayed,
+    CheckedKeys: steps.build_checked_keys,
+    Paired: steps.build_paired,
+    Obstacles: steps.build_obstacles,
     CopySource: copying.build_copy_source,
     CopyIn: copying.build_copy_in,
 }

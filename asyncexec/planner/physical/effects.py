@@ -8,26 +8,37 @@ from asyncexec.execution.audit.audit import is_needed
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.writes.effects import Cause, Effects
 from asyncexec.planner.context import Context
-from asyncexec.planner.logical.writes import Delete, Insert, Modify
+from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.writes import Insert, key_changes, write_of
 from asyncexec.sql.code import Code
 
 
-def with_effects_noted(context: Context, write: Modify, node: Node) -> Node:
+def with_effects_noted(context: Context, block: Block, node: Node) -> Node:
+    """`block` is one of the statement's writes."""
+    write = write_of(block)
     catalog, table = context.catalog, write.target.table
     if not is_needed(catalog.shards):
         return node
     equal = write.conflict.inferred if isinstance(write, Insert) and write.conflict else ()
     assigned = {a.name for a in write.changes if not (a.name in equal and a.takes_the_new_value)}
+    if not isinstance(write, Insert) and not _passes_its_key_on(block):
+        assigned -= {table.key}  # the plan itself sees to where the rows lie
     called = {call.name for call in context.bound.block.calls if call.opaque and call.volatile}
-    deletes = isinstance(write, Delete)
     distinct = {repr(relation.hooks): relation.hooks for relation in table.holders}
     if called or any(
-        _may_do_more(catalog, table, hooks, assigned, deletes=deletes)
+        _may_do_more(catalog, table, hooks, assigned, deletes=write.deletes)
         for hooks in map(read_hooks, distinct.values())
     ):
         code = Code(written={table.name}, assigned=assigned, called=called)
         return Effects(node, Cause(code, planned=True, reaches_copies=table.replicated))
     return node
+
+
+def _passes_its_key_on(block: Block) -> bool:
+    """Whether it may change the shard key, and a foreign key may cascade that."""
+    table = write_of(block).target.table
+    actions = (action for held in table.holders for action in read_hooks(held.hooks).actions)
+    return bool(key_changes(block)) and any(action.on_update for action in actions)
 
 
 def _may_do_more(
@@ -48,7 +59,7 @@ def _may_do_more(
     generated = {name for name, column in table.columns.items() if column.generated}
     changed = {*assigned, *code.assigned, *generated} if assigned else set()
     return any(
-        action.on_delete if deletes else action.on_update and changed & {*action.referenced}
+        (deletes and action.on_delete) or (action.on_update and changed & {*action.referenced})
         for action in hooks.actions
     )
 

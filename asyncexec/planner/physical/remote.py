@@ -86,6 +86,7 @@ class Statements(NamedTuple):
                 dispatch.columns,
                 effect=dispatch.effect,
                 copies=dispatch.copies,
+                first=dispatch.first,
             )
             # Triggers and defaults may name things in the shard's own schema.
             scans.append(

@@ -7,7 +7,10 @@ from asyncexec.nodes.writes.lock_rows import LockRows
 from asyncexec.nodes.writes.replicate import Replicate
 from asyncexec.nodes.writes.routed import Routed
 from asyncexec.planner.context import Context
-from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.block import Block, SetOp
+from asyncexec.planner.logical.plan import returns_set, tables_in
+from asyncexec.planner.logical.relations import FunctionScan
+from asyncexec.planner.logical.tree import contains
 from asyncexec.planner.logical.write_subplans import (
     CheckedInsert,
     Dispatch,
@@ -15,7 +18,7 @@ from asyncexec.planner.logical.write_subplans import (
     Replication,
     RoutedInsert,
 )
-from asyncexec.planner.logical.writes import Insert, Modify
+from asyncexec.planner.logical.writes import Insert, Modify, write_of, writes_in
 from asyncexec.planner.physical.planner import PhysicalPlanner
 from asyncexec.planner.physical.remote import Statements
 from asyncexec.planner.physical.staging import store_on
@@ -67,9 +70,22 @@ def build_first_locked(planner: PhysicalPlanner, first: FirstLocked) -> Node:
 
 def can_commit_at_once(block: Block, node: Node) -> bool:
     """With its one statement, whose result is then too small to fail after the commit."""
-    alone, insert = node.child if isinstance(node, Routed) else node, block.find(Insert)
-    small = not block.outputs or (insert is not None and insert.value_rows is not None)
-    return isinstance(alone, PlannedScan) and block.has(Modify) and small
+    while isinstance(node, Routed):
+        node = node.child
+    if not (isinstance(node, PlannedScan) and (writes := writes_in(block))):
+        return False
+    if block.has(Modify) and not block.outputs:
+        return True
+    if block.has(Modify):
+        return _inserts_values(block)
+    few = {write_of(each).target for each in writes if _inserts_values(each)}
+    gives_sets = returns_set(block) or contains(block, FunctionScan) or contains(block, SetOp)
+    return few.issuperset(tables_in(block.root)) and not gives_sets
+
+
+def _inserts_values(block: Block) -> bool:
+    insert = block.find(Insert)
+    return insert is not None and insert.value_rows is not None
 
 
 def _stores(context: Context, insert: RoutedInsert) -> dict[str | None, list[Store]]:

@@ -99,12 +99,13 @@ class SqlRenderer:
                     return f"CAST((SELECT NULL::{name}{_collate(pg_type)}) AS {name})"
                 case WrittenTable(source):
                     self.reads_own_rows = True
-                    relation = source.table.relations[shard.name]
+                    relation = self._written(source, shard)
                     self.tables.add(name := quote.qualified(relation.schema, relation.name))
                     return name
                 case ShardName(source):
-                    table = source and source.table
-                    holder = table.holders[table.relations[shard.name]] if table else shard.name
+                    holder = shard.name
+                    if source:
+                        holder = source.table.holders[self._written(source, shard)]
                     return f"{quote.literal(holder)}::text"
                 case ByShard(templates):
                     return self.render(templates[shard.name], shard)
@@ -135,6 +136,12 @@ class SqlRenderer:
         return InputRows(
             self.inputs.index(subplan), shard.name if subplan in self._routed else None
         )
+
+    def _written(self, source: TableSource, shard: Shard) -> Relation:
+        """One shard checks all the parts of a statement, though some may write only others."""
+        relations = source.table.relations
+        is_elsewhere = shard.name not in relations and self._purpose != "run"
+        return next(iter(relations.values())) if is_elsewhere else relations[shard.name]
 
     def _argument(self, argument: Hashable, pg_type: PgType, shard: Shard) -> str:
         name, estimating = self._types.name(pg_type, shard), self._purpose == "estimate"

@@ -43,9 +43,11 @@ from asyncexec.planner.logical.tree import Expr, find, transform
 from asyncexec.planner.logical.writes import (
     Assignment,
     Insert,
+    Merge,
     Modify,
     OnConflict,
     Update,
+    When,
     WrittenColumn,
 )
 from asyncexec.sql import tree
@@ -218,6 +220,10 @@ class Unparser:
             and _filled(exprs=self._targets(project.labelled), options=[*write.returning_options]),
         )
         others, where = [*map(self._item, block.items[1:])], conjunction(block.conditions)
+        if isinstance(write, Merge):
+            whens = [{"MergeWhenClause": self._when(when)} for when in write.whens]
+            own = {"sourceRelation": others[0], "joinCondition": self.value(where)}
+            return {"MergeStmt": fields | own | {"mergeWhenClauses": whens}}
         if isinstance(write, Insert):
             own = _filled(
                 cols=[*map(self._column, write.columns)],
@@ -231,6 +237,21 @@ class Unparser:
             changes = self._assignments(write.assignments)
             return {"UpdateStmt": fields | _filled(targetList=changes, fromClause=others)}
         return {"DeleteStmt": fields | _filled(usingClause=others)}
+
+    def _when(self, when: When) -> Tree:
+        fields = {"targetList": self._assignments(when.assignments)}
+        if when.command == "INSERT":
+            fields = {
+                "targetList": [self._column(each.column) for each in when.assignments],
+                "values": [self.value(each.value) for each in when.assignments],
+            }
+        return _filled(
+            matchKind=when.match.value,
+            commandType=f"CMD_{when.command}",
+            override=when.override,
+            condition=self.value(when.condition),
+            **fields,
+        )
 
     def _column(self, written: WrittenColumn, value: Expr | None = None) -> Tree:
         path = self.value(written.path)

@@ -1,6 +1,9 @@
 """UPDATE and DELETE go as they are to the shards that can hold their rows."""
 
+from collections.abc import Sequence
+
 from asyncexec.errors import PlanError, UnsupportedError
+from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.distribution import Distribution
 from asyncexec.planner.logical.plan import Subplan
@@ -17,7 +20,12 @@ async def plan_change(block: Block, optimizer: Optimizer) -> Subplan:
     table = write_of(block).target.table
     if table.replicated:
         return await to_every_copy(context, block)
-    return dispatch(context, block, table.holders.values(), context.columns, "writes")
+    return await in_place(context, block, [*table.holders.values()])
+
+
+async def in_place(context: Context, block: Block, shards: Sequence[str]) -> Subplan:
+    """Each of `shards` runs a write that has all it reads, and whose rows stay where they are."""
+    return dispatch(context, block, shards, context.columns, "writes")
 
 
 async def with_all_it_reads(block: Block, optimizer: Optimizer) -> Block:

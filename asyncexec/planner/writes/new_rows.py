@@ -77,7 +77,7 @@ async def plan_rows(block: Block, source: Block, optimizer: Optimizer) -> NewRow
         source = with_outputs_changed(
             source,
             len(names),
-            lambda n, value: _with_interval_fields(value, table, names[n]),
+            lambda n, value: with_interval_fields(value, table, names[n]),
             stars,
         )
         source = await _with_server_casts(
@@ -93,7 +93,7 @@ async def plan_rows(block: Block, source: Block, optimizer: Optimizer) -> NewRow
     def typed(row: Sequence[Expr]) -> Iterator[Expr]:
         for value, name, pg_type in zip(row, names, wanted, strict=True):
             yield cast(
-                NULL if is_default(value) else _with_interval_fields(value, table, name), pg_type
+                NULL if is_default(value) else with_interval_fields(value, table, name), pg_type
             )
         if flags := "".join("ft"[is_default(row[n])] for n in partly):
             yield cast({"A_Const": {"sval": {"sval": flags}}}, types.TEXT)
@@ -163,7 +163,7 @@ def _converts_here(source: Kind, key: Kind) -> bool:
     return source is key or (source in _NUMBERS and key in _NUMBERS)
 
 
-def _with_interval_fields(value: Expr, table: Table, name: str) -> Expr:
+def with_interval_fields(value: Expr, table: Table, name: str) -> Expr:
     """A bare literal is read by its column's fields: in `interval hour`, '5' is five hours."""
     column = table.columns.get(name)
     if column and column.type.kind is Kind.INTERVAL and "sval" in fields_of(value, "A_Const"):

@@ -90,7 +90,7 @@ async def _with_subqueries_sent(
         if not isinstance(node, Block) or node.names is None or not alone(node).is_closed:
             return False
         is_elsewhere = not optimizer.context.is_anywhere(node.distribution)
-        return is_elsewhere and {*kept}.isdisjoint(node.tables) and not _reads_a_written_row(node)
+        return is_elsewhere and {*kept}.isdisjoint(node.tables) and not reads_a_written_row(node)
 
     found = [*walk(block.parts, lambda node: not runs_alone(node))]
     forms = {node.block: node.form for node in found if isinstance(node, SubLink)}
@@ -111,7 +111,7 @@ async def _with_others_sent(
         filters |= take_filters(inner)[1]
         locked.update(locked_tables(inner))
     scans = [
-        (scan, [part for part in filters[scan.source] if not _reads_a_written_row(part)])
+        (scan, [part for part in filters[scan.source] if not reads_a_written_row(part)])
         for scan in find(block, Scan)
         if scan.source not in locked
         and not (stays(scan.source) or optimizer.context.is_anywhere(scan.distribution))
@@ -119,7 +119,7 @@ async def _with_others_sent(
     return await with_tables_sent(optimizer, block, scans)
 
 
-def _reads_a_written_row(root: Expr) -> bool:
+def reads_a_written_row(root: Expr) -> bool:
     """As `excluded`, or RETURNING's `old` or `new`, whose columns are not bound."""
     paths = (fields["fields"] for kind, fields in parsed_nodes(root) if kind == "ColumnRef")
     return any(len(path) > 1 or path[0] in _WRITTEN_ROWS for path in paths)

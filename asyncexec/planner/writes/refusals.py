@@ -1,14 +1,15 @@
 """The writes that are refused before anything is written."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from asyncexec.errors import Option, Phrase, PlanError, UnsupportedError
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.expressions import terms_in
 from asyncexec.planner.logical.operators import Project
-from asyncexec.planner.logical.sources import SHARD, TableSource
-from asyncexec.planner.logical.writes import Assignment, Insert, Modify, write_of
+from asyncexec.planner.logical.sources import SHARD
+from asyncexec.planner.logical.writes import Insert, Modify, write_of, writes_in
+from asyncexec.planner.pruning import Kept
 
 
 def check_table(context: Context, write: Modify) -> None:
@@ -50,14 +51,25 @@ def check_table(context: Context, write: Modify) -> None:
                         " can repair one copy.",
                     ),
                 )
-    _check_assignments(source, write.changes)
+    if SHARD not in source.names and any(each.name == SHARD for each in write.changes):
+        raise UnsupportedError(
+            f'"{SHARD}" tells which shard holds a row of "{table.name}", so it cannot be updated',
+            sqlstate="0A000",
+            hint="Update its shard key, or delete the row and insert it again in one transaction.",
+        )
 
 
-def check_tenants_are_named(context: Context, block: Block, *, narrowed: bool) -> None:
-    """`narrowed` says that `only` or a condition has chosen among the shards."""
+def check_tenants_are_named(context: Context, kept: Sequence[Kept]) -> None:
+    """For a statement without `only`. `kept` are the shards that conditions leave each table."""
+    for block in writes_in(context.bound.block):
+        if kept[context.bound.tables.index(write_of(block).target)] is None:
+            _check_has_no_tenants(context, block)
+
+
+def _check_has_no_tenants(context: Context, block: Block) -> None:
     source, shards = write_of(block).target, context.catalog.shards
     table = source.table
-    if block.has(Insert) or narrowed or table.named_shard:
+    if block.has(Insert) or table.named_shard:
         return
     is_shared = len(table.holders) == 1 and len(table.relations) + len(table.missing) > 1
     if (shards.are_tenants or context.isolated) and not (table.replicated or is_shared):
@@ -93,24 +105,3 @@ def check_ctids(before: Block, after: Block) -> None:
                 "Compare (_shard, ctid) as a pair, or the primary key; or use ", Option.EACH, "."
             ),
         )
-
-
-def _check_assignments(source: TableSource, assignments: Iterable[Assignment]) -> None:
-    for assignment in assignments:
-        name, key = assignment.name, source.table.columns.get(source.table.key or "")
-        if assignment.takes_the_new_value:  # by which the new row was routed
-            continue
-        if key is not None and key.generated:
-            raise UnsupportedError(
-                f'the shard key "{source.table.key}" of "{source.table.name}" is generated, '
-                "so an update could leave a row on the wrong shard",
-                sqlstate="0A000",
-                hint=Phrase("If the key does not depend on these columns, use ", Option.EACH, "."),
-            )
-        if name == source.table.key or (name == SHARD and SHARD not in source.names):
-            raise UnsupportedError(
-                f'"{name}" decides which shard holds a row of "{source.table.name}", '
-                "so it cannot be updated",
-                sqlstate="0A000",
-                hint="Delete the row and insert it again, in one transaction.",
-            )
