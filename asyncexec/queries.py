@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from asyncexec.nodes.base import Node
 from asyncexec.nodes.local_scan import LocalScan
 from asyncexec.result import Result, Row, Stream
 from asyncexec.session.commands import Command
+from asyncexec.session.many.runner import Rows, execute_many
 from asyncexec.session.portal import Outcome, Portal
 from asyncexec.session.session import ExecuteOptions, Session
 from asyncexec.session.statement import Sql, Statement, as_query
@@ -113,6 +114,26 @@ class Queries:
     ) -> Any:
         row = await self.fetchrow(query, *args, timeout=timeout)
         return None if row is None else row[column]
+
+    async def executemany(
+        self, sql: Sql, rows: Rows, /, *, timeout: float | None = None, atomic: bool | None = None
+    ) -> None:
+        """Run a statement once for each row of arguments, in order. All are kept, or none.
+
+        `rows` is any iterable or async iterable. `timeout` is for them all.
+        """
+        self._check_usable()
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(
+            rows, Iterable | AsyncIterable
+        ):
+            raise PlanError(f"executemany takes an iterable of rows, not {type(rows).__name__}")
+        if not isinstance(sql, str):
+            raise PlanError(f"executemany takes SQL as text, not {type(sql).__name__}")
+        statement, _ = self._prepare(sql, ())
+        if isinstance(statement, Command):
+            message = f"{statement.kind.value} takes no arguments"
+            raise self.session.fail(UnsupportedError(message, sqlstate="0A000", hint="Use run()."))
+        await execute_many(self.session, statement, rows, ExecuteOptions(timeout, atomic=atomic))
 
     async def copy(
         self,

@@ -10,7 +10,7 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar
@@ -23,6 +23,7 @@ from asyncexec.config.arguments import ShardsArgument
 from asyncexec.config.options import Isolation
 from asyncexec.errors import ClosedError, Error, PlanError
 from asyncexec.runtime.loop_thread import LoopThread
+from asyncexec.runtime.relay import relay
 from asyncexec.runtime.stats import ExecutorStats, QueryStats
 from asyncexec.session.executor_state import ExecutorState
 from asyncexec.session.session import Session
@@ -273,6 +274,23 @@ class _Calls:
     fetchval = _blocking(asynchronous.Executor.fetchval)
     copy = _blocking(asynchronous.Executor.copy)
     stream = _opening(asynchronous.Executor.stream, Stream)
+
+    def executemany(
+        self,
+        sql: str,
+        rows: Iterable[Sequence[object]],
+        /,
+        *,
+        timeout: float | None = None,
+        atomic: bool | None = None,
+    ) -> None:
+        """Run a statement once for each row of arguments, in order. All are kept, or none."""
+        thread, inner = self._bound()
+        run = partial(inner.executemany, sql, timeout=timeout, atomic=atomic)
+        if isinstance(rows, Sequence | Mapping) or not isinstance(rows, Iterable):
+            thread.run(partial(run, rows))
+        else:  # a generator may fill one list again and again
+            relay(thread, (tuple(row) if type(row) is list else row for row in rows), run)
 
 
 class Transaction(_Block[Any], _Calls):

@@ -14,7 +14,7 @@ INSERTS = """pg_catalog.json_build_array(
                    FROM pg_catalog.pg_depend
                    WHERE classid = c.tableoid AND deptype = 'i' AND refclassid = c.tableoid
                      AND refobjid = c.oid AND refobjsubid = a.attnum) END,
-        pg_catalog.has_column_privilege(c.oid, a.attnum, 'INSERT')))
+        pg_catalog.has_column_privilege(c.oid, a.attnum, 'INSERT'), a.attidentity <> ''))
      FROM pg_catalog.pg_attribute a
      JOIN pg_catalog.pg_type t ON t.oid = a.atttypid
      LEFT JOIN pg_catalog.pg_attrdef d ON (d.adrelid, d.adnum) = (c.oid, a.attnum)
@@ -36,6 +36,7 @@ class Default(NamedTuple):
 
     sql: str  # with the schema of every name that is not built in
     may_insert: bool  # the user may name the column in an INSERT
+    is_identity: bool
 
 
 class Inserts(NamedTuple):

@@ -53,10 +53,13 @@ class Arg(Late):
     type: PgType
 
     def text(self, scope: Scope) -> str | None:
-        return parameters.write(scope.args[self.number - 1], self.type, self.number)
+        return self.text_among(scope.args)
+
+    def text_among(self, args: Sequence[object]) -> str | None:
+        return parameters.write(args[self.number - 1], self.type, self.number)
 
     def for_server(self, scope: Scope) -> object:
-        return self.text(scope)
+        return self.text_among(scope.args)
 
     def for_expression(self, scope: Scope) -> Vector:
         return constants.from_text(self.text(scope), self.type)
@@ -155,6 +158,19 @@ def row_count(value: int | Arg | None, scope: Scope) -> int | None:
 
 def for_server(args: Sequence[object], scope: Scope) -> list[object]:
     return [arg.for_server(scope) if isinstance(arg, Late) else arg for arg in args]
+
+
+def for_each_run(
+    args: Sequence[object], runs: Sequence[Sequence[object]], scope: Scope
+) -> list[list[object]]:
+    """`for_server`, with each of `runs` as the planned statement's arguments."""
+    fixed = for_server([None if isinstance(arg, Arg) else arg for arg in args], scope)
+    found = [fixed.copy() for _ in runs]
+    for at, arg in enumerate(args):
+        if isinstance(arg, Arg):
+            for values, text in zip(found, map(arg.text_among, runs), strict=True):
+                values[at] = text
+    return found
 
 
 def placeholders(args: Sequence[object]) -> list[Value]:

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
-from asyncexec.nodes.arguments import InputRows, for_server
+from asyncexec.nodes.arguments import InputRows, for_each_run, for_server
 from asyncexec.nodes.base import Effect, ShardUse
 from asyncexec.nodes.foreign_scan import ForeignScan
 from asyncexec.nodes.scope import Scope
@@ -31,6 +31,7 @@ class PlannedScan(ForeignScan):
     effect: Effect = "reads"
     copies: bool = False  # it only inserts rows that it reads there
     first: str = ""  # SQL that takes locks, before it takes its snapshot
+    runs: Sequence[Sequence[object]] = ()  # of a write: the statement's arguments, for each run
     volatile: bool = False  # it calls a function that may write
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
@@ -84,11 +85,17 @@ class PlannedScan(ForeignScan):
         return any(all(rows.for_server(scope) for rows in needed) for needed in self.needs)
 
     def _spec(self, scope: Scope) -> ScanSpec:
+        args, *repeats = (
+            for_each_run(self.args, self.runs, scope)
+            if self.runs
+            else [for_server(self.args, scope)]
+        )
         return ScanSpec(
             self.shard,
             self.sql,
-            for_server(self.args, scope),
+            args,
             self.settings,
+            repeats=repeats,
             known=self.known,
             not_before=self.catalog_made_at,
             guard=self.guard,

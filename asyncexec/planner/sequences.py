@@ -81,6 +81,15 @@ def sequence_of(relation: Relation, column: str) -> str | None:
     return default and default_sequence(default.sql)
 
 
+def names_sequence(call: Call, sequence: str, table: str, column: str) -> bool:
+    """Whether literals show its first argument to be that sequence, which fills that column."""
+    argument = _uncast(next(iter(call.fields.get("args", ())), None))
+    if (name := _text(argument)) is not None:
+        return _bare(name) == _bare(sequence)
+    given = [_text(_uncast(one)) for one in parsed(argument)[1].get("args", ())]
+    return _named_by(call) == Wanted(tables=frozenset([table])) and given[1:] == [column]
+
+
 async def find_draws(context: Context) -> Draws:
     bound, catalog = context.bound, context.catalog
     if not ((bound.may_write or bound.writes) and may_overlap(catalog)):

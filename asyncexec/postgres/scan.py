@@ -19,6 +19,7 @@ from asyncexec.postgres.protocol import describe, messages
 from asyncexec.postgres.protocol.batcher import Batcher, Destination
 from asyncexec.postgres.protocol.guard import Guard, GuardStep
 from asyncexec.postgres.protocol.pipeline import BindStep, DescribeStep, PipelinedRequest, Step
+from asyncexec.postgres.protocol.repeated import RepeatedStep
 from asyncexec.postgres.protocol.settings import limit_lock_waits, set_locally
 from asyncexec.postgres.protocol.statement import PreparedStatement, name_for, reads_the_clock
 from asyncexec.postgres.retries import Retries, may_pass
@@ -254,6 +255,8 @@ class Scan:
             batcher.describe(statement.fields)
         payload = start + messages.execute(b"", spec.max_rows)
         step = Step(payload + messages.copy_data(spec.data) if spec.data else payload, batcher)
+        if spec.repeats:
+            step = RepeatedStep(payload, batcher, statement, spec.repeats)
         await self._send_and_wait(
             [*opening, step], last=not self._lease.mode.commits_later, final=spec.final
         )

@@ -50,6 +50,7 @@ class ScanSpec:
     undone: bool = False
     final: bool = False  # its failure ends its transaction, so it needs no savepoint
     data: bytes = b""  # of a COPY
+    repeats: Sequence[Sequence[object]] = ()  # `args` for more runs of a write, in the same request
     describe_only: bool = False  # only its columns are wanted
     drains: bool = False  # nobody reads its rows before the last has come
     known: Description | None = None  # which saves asking the server, and which it must confirm

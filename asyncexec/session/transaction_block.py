@@ -96,6 +96,7 @@ class TransactionBlock:
         self._for_stream = for_stream
         self._own_planners: dict[CommonSettings, Planner] = {}
         self._migrations = self._begun_queries = 0
+        self._last_task = 0, 0  # to begin a query, and the number from which all are its own
         self._queries: set[Query] = set()
         self._numbers: WeakKeyDictionary[Query, int] = WeakKeyDictionary()
         self._undone: WeakSet[Query] = WeakSet()
@@ -166,6 +167,8 @@ class TransactionBlock:
     def watch(self, query: Query) -> None:
         self._queries.add(query)
         self._numbers[query] = self._begun_queries
+        if self._last_task[0] != (task := id(asyncio.current_task())):
+            self._last_task = task, self._begun_queries
         self._begun_queries += 1
         query.on_end(lambda _: self._note_end(query))
 
@@ -262,6 +265,19 @@ class TransactionBlock:
         self._forget_after(mark)
         self.marks.pop()
         self.replay.release(mark.savepoint)
+
+    def is_alone_since(self, mark: Mark) -> bool:
+        """Whether a rollback to it would undo only what the current task has run."""
+        task, first = self._last_task
+        all_own = task == id(asyncio.current_task()) and first <= mark.queries
+        return self.marks[-1:] == [mark] and (all_own or self._begun_queries == mark.queries)
+
+    def drop(self, mark: Mark) -> None:
+        """Releases one that the user has not made, whether or not a statement has failed since."""
+        if self.marks[-1:] == [mark]:
+            self.replay.release(self.marks.pop().savepoint)
+            if self._failure is not None:
+                self.fail(self._failure)
 
     async def roll_back_to(self, mark: Mark) -> None:
         """Returns once its locks are free. If it cannot, the whole transaction is rolled back."""

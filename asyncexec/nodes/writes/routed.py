@@ -28,15 +28,19 @@ class Routed(Operator):
     def details(self) -> str:
         return f"to {self.holder}"
 
-    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+    def check(self, args: Sequence[object]) -> None:
+        """Raises unless each row belongs there, given the statement's arguments."""
         keys, names = (
-            [given.text(scope) if isinstance(given, Arg) else given for given in column]
+            [given.text_among(args) if isinstance(given, Arg) else given for given in column]
             for column in (self.keys, self.names)
         )
         for row, key in enumerate(keys):
             self.router.check_key(key, self.holder, names[row] if names else None)
         for name in names:
             self.router.check_name(name, self.holder)
+
+    async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
+        self.check(scope.args)
         async with scope.read(self.child) as batches:
             async for batch in batches:
                 yield batch

@@ -70,6 +70,16 @@ class Located(Derived):
     by: Following
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DrawnKeys(Derived):
+    """New rows, with values of their shard key's default in the column at `position`."""
+
+    count: Offered  # as many rows as need one
+    draw: Dispatch
+    position: int
+    where_marked: bool  # only the rows that say DEFAULT need one
+
+
 class Staged(NamedTuple):
     """An insert of rows that were first put in a large object, at the offered `extents`."""
 

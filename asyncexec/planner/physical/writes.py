@@ -1,8 +1,11 @@
 """The nodes of the subplans that write or lock rows."""
 
+from dataclasses import replace
+
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.writes.distribute import Distribute, Staging, Store
+from asyncexec.nodes.writes.draw_keys import DrawKeys
 from asyncexec.nodes.writes.lock_rows import LockRows
 from asyncexec.nodes.writes.replicate import Replicate
 from asyncexec.nodes.writes.routed import Routed
@@ -14,6 +17,7 @@ from asyncexec.planner.logical.tree import contains
 from asyncexec.planner.logical.write_subplans import (
     CheckedInsert,
     Dispatch,
+    DrawnKeys,
     FirstLocked,
     Replication,
     RoutedInsert,
@@ -36,6 +40,13 @@ def build_checked_insert(planner: PhysicalPlanner, checked: CheckedInsert) -> No
     return Routed(
         planner.build(checked.insert), checked.router, holder, checked.keys, checked.shard_names
     )
+
+
+def build_drawn_keys(planner: PhysicalPlanner, keys: DrawnKeys) -> Node:
+    found = Statements.of(planner, keys.draw)
+    draw = found.supplied(replace(found.scans[0], volatile=True))  # so what it writes is committed
+    rows = planner.build(keys.input)
+    return DrawKeys(rows, keys.count.number, draw, keys.position, keys.where_marked, keys.columns)
 
 
 def build_routed_insert(planner: PhysicalPlanner, insert: RoutedInsert) -> Node:

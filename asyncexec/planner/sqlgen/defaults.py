@@ -52,7 +52,7 @@ def defaults_to_spell(block: Block) -> dict[Relation, Defaults]:
 
     def spelt(relation: Relation) -> Defaults:
         found = dict.fromkeys(marked, "NULL")
-        for name, (sql, may_insert) in relation.inserts.defaults.items():
+        for name, (sql, may_insert, _) in relation.inserts.defaults.items():
             omitted = insert is not None and may_insert and name not in given
             if name in marked or ((omitted or name in asked) and reads_the_clock(sql)):
                 found[name] = sql
@@ -87,7 +87,7 @@ def with_defaults(block: Block, defaults: Defaults) -> Block:
 
         source = values_block(map(filled, insert.value_rows or [()]))
     else:
-        source = _with_outputs(insert.source, [*added.values()])
+        source = with_outputs(insert.source, [*added.values()])
     columns = (*insert.columns, *map(WrittenColumn, added))
     return block.with_(replace(insert, columns=columns, source=source))
 
@@ -134,7 +134,7 @@ def _is_fixed_function(path: list[str]) -> bool:
     return path[-1] in _FIXED_FUNCTIONS and path[:-1] in ([], ["pg_catalog"])
 
 
-def _with_outputs(block: Block, added: Sequence[Expr]) -> Block:
+def with_outputs(block: Block, added: Sequence[Expr]) -> Block:
     """In the block's own list where that changes nothing, since its literals then stay untyped."""
     if not added:
         return block

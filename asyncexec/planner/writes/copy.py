@@ -14,6 +14,7 @@ from asyncexec.planner.sqlgen.defaults import Defaults, default_value, defaults_
 from asyncexec.planner.writes.copies_differ import varies
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.distribute import distribute
+from asyncexec.planner.writes.drawn_keys import key_default
 from asyncexec.planner.writes.following import following, located
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.routing import router_of
@@ -25,13 +26,16 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
     copy = insert_of(block)
     table, names = copy.target, tuple(copy.given)
     follows = following(context, copy)
-    routed = (*names, SHARD) if follows else names
-    block, router = block.with_(copy.into(names)), router_of(context, table, routed)
+    drawn = key_default(context, block)
+    block = drawn.block if drawn else block.with_(copy.into(names))
+    routed = (*names, SHARD) if follows else (*insert_of(block).given,)
+    router = router_of(context, table, routed)
     stored = [name for name in names if name != SHARD or name in table.names]
     relations, defaults = table.table.holders, _common_defaults(block)
     # COPY cannot say what it stored, take a row with no columns, or make one statement of chunks.
     if (
         not stored
+        or drawn
         or defaults is None
         or (router is None and len(relations) > 1 and varies(block))
         or any(r.inserts.sees_statements and not r.has_rules for r in relations)
@@ -39,6 +43,7 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
         key = {router.key.name: router.key.type} if router and router.key else {}
         columns = numbered(Column(name, key.get(name, types.TEXT)) for name in names)
         rows = NewRows(CopySource(target=table, names=names, router=router, columns=columns))
+        rows = drawn.applied(context, rows) if drawn else rows
         rows = located(rows, follows) if follows else rows
         return await distribute(context, block, routed, rows, router, as_text=True)
     shard_column = None if len(stored) == len(routed) else routed.index(SHARD)

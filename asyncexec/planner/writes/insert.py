@@ -19,10 +19,11 @@ from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.writes.change import with_all_it_reads
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.distribute import distribute
+from asyncexec.planner.writes.drawn_keys import key_default
 from asyncexec.planner.writes.following import following, located, shards_of_parents
 from asyncexec.planner.writes.new_rows import plan_rows, source_of_rows, with_column_list
 from asyncexec.planner.writes.replicated import to_every_copy
-from asyncexec.planner.writes.routing import checked_values, no_key, router_of
+from asyncexec.planner.writes.routing import checked_values, router_of
 
 
 async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
@@ -30,23 +31,20 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
     if scan.table.files is not None:  # which are neither read nor written
         block = block.reading([replace(scan, part="shards")])
     block = await with_column_list(context, block)
+    if drawn := key_default(context, block):
+        block = drawn.block
     insert, table = insert_of(block), scan.table
     follows = following(context, insert)
     names = [*insert.given, SHARD] if follows else insert.given
     router = router_of(context, insert.target, names)
-    if router and router.key:
-        overridden = insert.override == "OVERRIDING_USER_VALUE"
-        if not insert.routes_by(router.key.name) or (
-            overridden and table.columns[router.key.name].default_varies
-        ):
-            raise no_key(table)
     source = source_of_rows(block)
-    if as_it_is := await _as_it_is(block, source, router, follows, optimizer):
+    if not drawn and (as_it_is := await _as_it_is(block, source, router, follows, optimizer)):
         return as_it_is
     assert source is not None
     if context.isolated and router and len(table.holders) > 1:
         _refuse_tenants_functions(context, source)
     rows = await plan_rows(block, source, optimizer)
+    rows = drawn.applied(context, rows) if drawn else rows
     rows = located(rows, follows) if follows else rows
     rest = await with_all_it_reads(without_unused_ctes(without_source(block)), optimizer)
     return await distribute(context, rest, names, rows, router)

@@ -28,7 +28,6 @@ from asyncexec.planner.logical.tree import Expr
 from asyncexec.planner.logical.type_names import can_be_sent, cast
 from asyncexec.planner.logical.writes import insert_of, is_default
 from asyncexec.planner.optimizer import Optimizer
-from asyncexec.planner.writes.routing import no_key
 from asyncexec.sql.tree import integer
 from asyncexec.values import types
 from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, STRINGS, Kind, PgType
@@ -40,6 +39,7 @@ class NewRows(NamedTuple):
     """`subplan` has a column for each that the INSERT gives a value, even if that is DEFAULT.
 
     If some are `partly_default`, one more column has a character for each of those: t for DEFAULT.
+    The shard key's is the last.
     """
 
     subplan: Subplan
@@ -85,10 +85,9 @@ async def plan_rows(block: Block, source: Block, optimizer: Optimizer) -> NewRow
         )
         return NewRows(await optimizer.plan(source))
     counts = [sum(map(is_default, column)) for column in zip(*rows, strict=True)]
-    if any(count and name == table.key for name, count in zip(names, counts, strict=True)):
-        raise no_key(table)
     always = [n for n, count in enumerate(counts) if count == len(rows)]
     partly = [n for n, count in enumerate(counts) if 0 < count < len(rows)]
+    partly.sort(key=lambda n: names[n] == table.key)
 
     def typed(row: Sequence[Expr]) -> Iterator[Expr]:
         for value, name, pg_type in zip(row, names, wanted, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from asyncexec.catalog.catalog import Table
 from asyncexec.config.placement.keys import NotAKey
+from asyncexec.config.placement.placements import Locator
 from asyncexec.errors import Option, Phrase, PlanError
 from asyncexec.kernels.conversion import Target
 from asyncexec.kernels.routing import Router
@@ -25,7 +26,7 @@ def router_of(context: Context, source: TableSource, names: Sequence[str]) -> Ro
     if table.replicated:
         return None
     holders = {shard: table.holders[relation] for shard, relation in table.relations.items()}
-    locator = catalog.locator(table) if len(catalog.all_shards) > 1 else None
+    locator = locator_of(context, table)
     if locator is None or table.key is None:
         if len(table.holders) > 1 and (SHARD not in names or SHARD in source.names):
             raise PlanError(
@@ -47,6 +48,11 @@ def router_of(context: Context, source: TableSource, names: Sequence[str]) -> Ro
     return Router(table.name, holders, list(catalog.all_shards), key, locator)
 
 
+def locator_of(context: Context, table: Table) -> Locator | None:
+    """None unless its new rows are routed by their keys."""
+    return context.catalog.locator(table) if len(context.catalog.all_shards) > 1 else None
+
+
 def no_key(table: Table) -> PlanError:
     refusal = f'the rows for "{table.name}" cannot be routed'
     if table.columns[table.key or ""].generated:
@@ -56,8 +62,7 @@ def no_key(table: Table) -> PlanError:
             hint="Make the key an ordinary column, with a CHECK that it equals the expression.",
         )
     return PlanError(
-        f'{refusal}: they give no value for its shard key "{table.key}", '
-        "and a default would be computed too late",
+        f'{refusal}: they give no value for its shard key "{table.key}", which has no default',
         sqlstate="0A000",
         hint="Give the key, as a value or an expression.",
     )

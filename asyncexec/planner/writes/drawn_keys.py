@@ -1,0 +1,132 @@
+"""A shard key that an INSERT leaves to its default is computed first, so that rows can be routed.
+
+One shard computes it for all the rows, so serial keys ascend as they would on one server.
+"""
+
+from dataclasses import dataclass, replace
+
+from asyncexec.catalog.catalog import Table
+from asyncexec.catalog.inserts import Default
+from asyncexec.catalog.sequences.sequence import default_sequence
+from asyncexec.planner.context import Context
+from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.builders import (
+    rows_of,
+    select,
+    subplan_scan,
+    table_columns,
+    values_block,
+)
+from asyncexec.planner.logical.expressions import NULL, Call
+from asyncexec.planner.logical.inserts import DEFAULT
+from asyncexec.planner.logical.operators import Project
+from asyncexec.planner.logical.plan import numbered
+from asyncexec.planner.logical.tree import Expr, transform
+from asyncexec.planner.logical.type_names import cast
+from asyncexec.planner.logical.write_subplans import DrawnKeys
+from asyncexec.planner.logical.writes import Copy, Insert, WrittenColumn, insert_of, is_default
+from asyncexec.planner.sequences import names_sequence
+from asyncexec.planner.sqlgen.defaults import default_value, with_outputs
+from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.new_rows import NewRows
+from asyncexec.planner.writes.routing import locator_of, no_key
+from asyncexec.values import types
+from asyncexec.values.types import Column
+
+_USER_VALUE, _SYSTEM_VALUE = "OVERRIDING_USER_VALUE", "OVERRIDING_SYSTEM_VALUE"
+_PLAIN = Default("", may_insert=True, is_identity=False)
+
+
+@dataclass(frozen=True)
+class KeyDefault:
+    """How the rows of an INSERT get their keys. `block` is that INSERT, which now lists the key."""
+
+    block: Block
+    shard: str
+    sql: str
+    ignored: tuple[int, ...]  # the identity columns, whose values OVERRIDING USER VALUE ignores
+
+    def applied(self, context: Context, rows: NewRows) -> NewRows:
+        """The key's column is filled in, or added if it is the last and `rows` lack it."""
+        insert = insert_of(self.block)
+        table = insert.target.table
+        at, key_type = insert.given.index(table.key or ""), table.columns[table.key or ""].type
+        count = context.sharing.offer(None, ())
+        each_row = rows_of([subplan_scan(count, context.aliases.new("new"), sent=True)])
+        values, key = (
+            select([cast(default_value(self.sql), key_type)], each_row),
+            Column("", key_type),
+        )
+        columns = rows.subplan.columns
+        subplan = DrawnKeys(
+            input=rows.subplan,
+            count=count,
+            draw=dispatch(context, values, [self.shard], (key,), "reads"),
+            position=at,
+            where_marked=at in rows.partly_default and at not in self.ignored,
+            columns=numbered([*columns[:at], key, *columns[at + 1 :]]),
+        )
+        default = {*rows.default, *self.ignored} - {at}
+        return NewRows(subplan, sorted(default), [n for n in rows.partly_default if n != at])
+
+
+def key_default(context: Context, block: Block) -> KeyDefault | None:
+    """None if the rows are not routed by a key, or if each gives one."""
+    insert = insert_of(block)
+    table, names, key = insert.target.table, insert.given, insert.target.table.key
+    if key is None or locator_of(context, table) is None:
+        return None
+    if not insert.routes_by(key):
+        raise no_key(table)
+    relation, shard = next(iter(table.holders.items()))
+    defaults = relation.inserts.defaults
+    default, ignored = defaults.get(key), list[int]()
+    if default and default.is_identity and insert.override == _USER_VALUE:
+        ignored = [n for n, name in enumerate(names) if defaults.get(name, _PLAIN).is_identity]
+    marked = [is_default(row[names.index(key)]) for row in insert.value_rows or () if key in names]
+    if key in names and not any(marked) and names.index(key) not in ignored:
+        return None
+    if default is None:
+        raise no_key(table)
+    if key not in names:
+        insert = _listing(insert, key)
+    if (
+        default.is_identity
+    ):  # a server has checked that the statement gives no value that it may not
+        insert = replace(insert, override=_SYSTEM_VALUE)
+    block = block.with_(insert)
+    if all(marked) and (sequence := default_sequence(default.sql)):
+        block = _returning_drawn(block, table, sequence)
+    return KeyDefault(block, shard, default.sql, (*ignored,))
+
+
+def _listing(insert: Insert, key: str) -> Insert:
+    """With the key as its last column, and a stand-in for it in its rows."""
+    if isinstance(insert, Copy):
+        return insert.into([*insert.given, key])
+    listed, source = insert if insert.columns else insert.into(insert.given), insert.source
+    if source is None or insert.value_rows:
+        source = values_block((*row, DEFAULT) for row in insert.value_rows or [()])
+    else:
+        source = with_outputs(source, [cast(NULL, insert.target.table.columns[key].type)])
+    return replace(listed, columns=(*listed.columns, WrittenColumn(key)), source=source)
+
+
+def _returning_drawn(block: Block, table: Table, sequence: str) -> Block:
+    """`currval` and `lastval` are the row's key, though the shard that stores it drew nothing."""
+    insert, returning, key = insert_of(block), block.find(Project), table.key or ""
+    if returning is None:
+        return block
+    order, defaults = [*table.columns], next(iter(table.holders)).inserts.defaults
+    later = (name for name in order[order.index(key) + 1 :] if name not in insert.given)
+    is_last = not any("nextval" in defaults.get(name, _PLAIN).sql for name in later)
+
+    def drawn(node: Expr) -> Expr | None:
+        if isinstance(node, Call) and (
+            (node.name == "lastval" and is_last)
+            or (node.name == "currval" and names_sequence(node, sequence, table.name, key))
+        ):
+            return cast(table_columns(insert.scan, [key])[0], types.INT8)
+        return None
+
+    return block.with_(replace(returning, values=transform(returning.values, drawn)))
