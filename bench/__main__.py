@@ -45,6 +45,7 @@ SUITES = (
     "consistency",
     "export",
     "server",
+    "server_rows",
 )
 SETTINGS = {
     "shared_buffers": "1GB",

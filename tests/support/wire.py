@@ -46,6 +46,7 @@ async def simple_answer(client, sql):
 
 def _read(replies):
     if errors := sqlstates(replies):
+        print(dict(replies)[b"E"][:300])  # which pytest shows if the test fails
         return Answer(errors[0], (), (), [])
     last = dict(replies)
     return Answer(

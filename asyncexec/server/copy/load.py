@@ -1,12 +1,11 @@
 """COPY FROM STDIN: a client's data becomes the batches that `executor.copy` would be given."""
 
-import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import pyarrow as pa
 
-from asyncexec.errors import Error, ShardError, UnsupportedError
+from asyncexec.errors import Error, UnsupportedError
 from asyncexec.server import requests
 from asyncexec.server.copy.binary_values import as_arrow
 from asyncexec.server.copy.condition import Condition
@@ -19,8 +18,6 @@ from asyncexec.server.wire import Codec
 from asyncexec.session.session import ExecuteOptions
 from asyncexec.session.statement import Statement
 from asyncexec.values.feed import Feed
-
-_SHARDS_LINE = re.compile(r"^(COPY .*?), line \d+(: .*)?", re.MULTILINE)
 
 
 async def load(
@@ -54,14 +51,7 @@ async def load(
     async with aclosing(batches()) as source:
         feed = Feed(source)
         await feed.open()
-        try:
-            outcome = await codec.session.execute(
-                Statement(sql, only), (), options._replace(data=feed)
-            )
-        except ShardError as error:
-            if error.context:  # a shard has counted only the lines that it was sent
-                error.context = _SHARDS_LINE.sub(r"\1", error.context)
-            raise
+        outcome = await codec.session.execute(Statement(sql, only), (), options._replace(data=feed))
     return outcome.changed_rows or 0
 
 

@@ -137,7 +137,8 @@ class Codec:
             )
         inferred = [known[oid] or TEXT for oid in origin.parameter_oids]
         parameters = _merged(declared, inferred)
-        return Signature(parameters, tuple(columns), declared.unused, shard, origin.sql)
+        as_described = origin.sql, origin.parameter_oids
+        return Signature(parameters, tuple(columns), declared.unused, shard, as_described)
 
     async def _at_home(self, directory: Directory, description: Description) -> Origin:
         """For rows that no shard has described, such as those of EXPLAIN."""

@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, nullcontext, suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -109,20 +117,17 @@ class Directory:
         self, shard: Shard, sql: str, *lists: Iterable[str], settings: Settings = _CATALOG_ONLY
     ) -> list[Any]:
         step = question(sql, *lists)
-        with self.lending():
-            async with self.asking(shard, settings) as asking:
-                await asking.ask(step)
+        async with self.asking(shard, settings) as asking:
+            await asking.ask(step)
         return answers(step)
 
-    def asking(
-        self, shard: Shard, settings: Settings
-    ) -> AbstractAsyncContextManager[MetadataQuery]:
-        return metadata_query(shard.pool, shard.name, settings, self.session.state.shards.tasks)
-
-    def lending(self) -> Any:
-        """A transaction sees the types that it has made itself."""
-        block = self.session.block
-        return block.transaction.lending() if block else nullcontext()
+    @asynccontextmanager
+    async def asking(self, shard: Shard, settings: Settings) -> AsyncIterator[MetadataQuery]:
+        """Inside the session's transaction, which sees the types that it has made itself."""
+        block, tasks = self.session.block, self.session.state.shards.tasks
+        with block.transaction.lending() if block else nullcontext():
+            async with metadata_query(shard.pool, shard.name, settings, tasks) as asking:
+                yield asking
 
     async def _kept(
         self,

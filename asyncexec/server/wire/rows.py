@@ -12,7 +12,7 @@ from asyncexec.errors import Error, ResourceError, UnsupportedError
 from asyncexec.server.wire import encoder
 from asyncexec.server.wire.binary.converter import Converter
 from asyncexec.server.wire.encoder import Encoder, Field
-from asyncexec.server.wire.records import with_fields
+from asyncexec.server.wire.records import RecordTypes
 from asyncexec.server.wire.signature import ResultColumn, Signature
 from asyncexec.server.wire.types import TEXT, WireType
 from asyncexec.values import types
@@ -84,12 +84,13 @@ class RowWriter:
         signature, fields, to_print, to_convert = self._signature, [], [], []
         if [_family(c.type) for c in columns] != [_family(c.held) for c in signature.columns]:
             raise changed_result_type()
+        records = RecordTypes(self._converter.directory, signature.shard, *signature.as_described)
         for position, (_, held) in enumerate(columns):
             column = signature.columns[position]
             # Text is the same in both formats, and stands for a type that the home shard lacks.
             binary = self._formats[position] and column.type is not TEXT
             if binary and _is_converted(held, column):
-                of = await with_fields(self._converter.directory, signature, position)
+                of = await records.of_column(position, len(columns), column.type)
                 to_convert.append((position, of))
                 fields.append(Field(types.BYTEA, binary))
             elif binary:

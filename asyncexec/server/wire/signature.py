@@ -39,7 +39,7 @@ class Signature:
     columns: tuple[ResultColumn, ...]
     unused: frozenset[int]  # the positions of parameters that are only declared
     shard: Shard  # which has described it, and so has all its types
-    sql: str = ""  # as it was described there
+    as_described: tuple[str, tuple[int, ...]]  # its text there, and its parameters' OIDs
     encoders: dict[Any, Any] = field(default_factory=dict)  # which its `RowWriter`s keep here
 
     @cached_property

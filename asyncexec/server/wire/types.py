@@ -8,6 +8,7 @@ from asyncexec.sql import quote
 
 # The OIDs below this one are the same in every database and every version.
 FIRST_ASSIGNED_OID = 10_000
+_BPCHAR = 1042
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +29,10 @@ class WireType:
 
     @property
     def sql(self) -> str:
-        name = quote.identifier(self.name)
-        return name if self.schema is None else f"{quote.identifier(self.schema)}.{name}"
+        # The deparser would turn pg_catalog.bpchar into character(1).
+        if self.schema is None or self is BUILT_IN[_BPCHAR]:
+            return quote.identifier(self.name)
+        return quote.qualified(self.schema, self.name)
 
 
 def _built_in() -> dict[int, WireType]:

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from asyncexec.errors import DataError, ResourceError
-from asyncexec.server.requests import Fields
+from asyncexec.server.requests import Fields, ProtocolViolation
 from asyncexec.values.arrays import Dimensions
 
 NULL = b"\xff" * 4
@@ -90,7 +90,7 @@ def receive_array(data: bytes) -> tuple[Dimensions, int, Values]:
     count = prod(length for length, _ in dimensions) if depth else 0
     if any(length < 0 for length, _ in dimensions) or count >= 1 << 27:
         raise ResourceError("array size exceeds the maximum allowed", sqlstate="54000")
-    items = [_member(fields, len(data)) for _ in range(count)]
+    items = [_member(fields) for _ in range(count)]
     _end(fields)
     return dimensions, oid, items
 
@@ -114,7 +114,7 @@ def receive_record(data: bytes, width: int) -> list[tuple[int, bytes | None]]:
     fields = Fields(data)
     if (count := fields.int32()) != width:
         raise DataError(f"wrong number of columns: {count}, expected {width}", sqlstate="42804")
-    found = [(int.from_bytes(fields.take(4)), _member(fields, len(data))) for _ in range(width)]
+    found = [(int.from_bytes(fields.take(4)), _member(fields)) for _ in range(width)]
     _end(fields)
     return found
 
@@ -167,10 +167,12 @@ def receive_multirange(data: bytes) -> Values:
     return ranges
 
 
-def _member(fields: Fields, at_most: int) -> bytes | None:
-    if not -1 <= (size := fields.int32()) <= at_most:
-        raise malformed("insufficient data left in message")
-    return None if size < 0 else fields.take(size)
+def _member(fields: Fields) -> bytes | None:
+    size = fields.int32()
+    try:
+        return None if size == -1 else fields.take(size)
+    except ProtocolViolation as error:
+        raise malformed(error.message) from None
 
 
 def _end(fields: Fields) -> None:

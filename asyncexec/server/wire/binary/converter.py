@@ -6,11 +6,12 @@ are converted here too if `scalars` knows how, and else by a server, all in one 
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from asyncexec.errors import DataError, Option, Phrase, PlanError, StaleCatalog, UnsupportedError
+from asyncexec.errors import DataError, Option, Phrase, PlanError, UnsupportedError
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.postgres.codec.parameters import Binary
 from asyncexec.postgres.protocol import messages
@@ -53,10 +54,13 @@ class Converter:
         def inner(part: WireType) -> Callable[[Texts], Awaitable[Values]]:
             return lambda members: self.to_binary(members, part, style)
 
-        if send := SENDERS.get(of.form):
-            return [*map(send, texts)]
-        if styled := STYLED_SENDERS.get(of.form):
-            return [styled(text, style) for text in texts]
+        try:
+            if send := SENDERS.get(of.form):
+                return [*map(send, texts)]
+            if styled := STYLED_SENDERS.get(of.form):
+                return [styled(text, style) for text in texts]
+        except (ValueError, OverflowError, struct.error):
+            raise _differs(of) from None
         match of.form, of.parts:
             case "array", [item]:
                 parsed = [containers.parse_array(text, item.delimiter) for text in texts]
@@ -74,9 +78,7 @@ class Converter:
                     raise _unknown_fields()
                 rows = [containers.parse_record(text) for text in texts]
                 if parts and any(len(row) != len(parts) for row in rows):
-                    raise StaleCatalog(
-                        f'the fields of "{of.name}" differ between shards, or changed'
-                    )
+                    raise _differs(of)
                 columns = [await inner(p)([row[n] for row in rows]) for n, p in enumerate(parts)]
                 oids = [part.oid for part in parts]
                 return [containers.send_record(row, oids) for row in _rows(columns, len(rows))]
@@ -139,9 +141,8 @@ class Converter:
             )
             for n, parameters in enumerate(calls)
         ]
-        with directory.lending():
-            async with directory.asking(shard, settings) as asking:
-                await asking.ask(*steps)
+        async with directory.asking(shard, settings) as asking:
+            await asking.ask(*steps)
         return [value for step in steps for (value,) in step.rows]
 
     def _server_for(self, of: WireType) -> Shard:
@@ -190,9 +191,17 @@ def _checked(oid: int, value: bytes | None, expected: WireType) -> bytes | None:
     return value
 
 
+def _differs(of: WireType) -> UnsupportedError:
+    return UnsupportedError(
+        f"a value cannot be sent in binary, because it is not the {of.name} that was described",
+        sqlstate="0A000",
+        hint="A type may have changed, or differ between rows or shards. Use the text format.",
+    )
+
+
 def _unknown_fields() -> UnsupportedError:
     return UnsupportedError(
-        "a record cannot be sent in binary unless the statement shows the types of its fields",
+        "an anonymous record cannot be sent in binary, because its fields' types are not known",
         sqlstate="0A000",
         hint="Cast it to a composite type, or use to_jsonb, or the text format.",
     )

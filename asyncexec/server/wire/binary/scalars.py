@@ -9,6 +9,7 @@ import re
 import struct
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
@@ -36,6 +37,7 @@ _SHAPES = {
 _COORDINATE = re.compile(r"[^][(){}<>,]+")
 # The scale of an infinity is a by-product of how a server stores it.
 _SPECIAL_NUMERICS = {"NaN": (0xC000, 0), "Infinity": (0xD000, 32), "-Infinity": (0xF000, 32)}
+_MAX_SCALE = 0x3FFF
 _FAMILIES = {4: 2, 16: 3}  # by the length of an address
 
 
@@ -55,10 +57,10 @@ def send_numeric(text: str) -> bytes:
 
 def _receive_numeric(data: bytes) -> str:
     _check_size(data, 8 + 2 * int.from_bytes(data[:2]))
-    try:
-        return numeric_text(data)
-    except CorruptData:
-        raise malformed('invalid external "numeric" value') from None
+    with suppress(CorruptData):
+        if int.from_bytes(data[6:8]) <= _MAX_SCALE:
+            return numeric_text(data)
+    raise malformed('invalid external "numeric" value')
 
 
 def _check_size(data: bytes, size: int) -> None:
