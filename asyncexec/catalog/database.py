@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from asyncexec.catalog import folding, queries
+from asyncexec.catalog import folding, queries, routines
 from asyncexec.catalog.foreign_keys import ForeignKeys, read_foreign_keys
 from asyncexec.catalog.inserts import Inserts, read_inserts
+from asyncexec.catalog.routines import Routine, catalog_name, functions_among, read_routine
 from asyncexec.errors import ShardError
 from asyncexec.postgres.codec.collations import describe_case_rules, describe_collation
 from asyncexec.postgres.codec.oids import TypeNames
@@ -67,6 +68,7 @@ class Relation:
     view_query: str | None
     view_version: str | None
     has_children: bool  # by inheritance, so its primary key does not cover all its rows
+    oid: int = 0
     has_subclass: bool = False  # partitions or children
     has_rules: bool = False  # for INSERT, UPDATE or DELETE
     has_policies: bool = False
@@ -90,8 +92,9 @@ class Function(NamedTuple):
     aggregate: bool
     volatile: bool
     returns_set: bool
-    opaque: bool  # a user's, which may read a table
+    opaque: bool  # a user's, whose label allows it to read a table
     may_use_path: bool  # it is not built in, nor an extension's immutable one
+    is_users: bool  # it is neither built in nor an extension's
 
 
 class Database:
@@ -110,6 +113,9 @@ class Database:
         self.relations: dict[str, dict[str, Relation]] = {}  # by name, then by schema
         self.functions: Mapping[str, list[Function]] = {}
         self.function_names: frozenset[str] = frozenset()
+        self.routines: dict[str, dict[str, list[Routine]]] = {}  # by name, then by schema
+        self.has_code_of_types = False  # casts, operators or checks that may be the user's
+        self._has_all_routines = False
         self.enum_names: frozenset[str] = frozenset()
         self.settings: Mapping[str, str] = {}
         self.encoding = ""
@@ -130,6 +136,9 @@ class Database:
         self._read = False
 
     def knows(self, names: Collection[str]) -> bool:
+        """Of tables, and of functions by their `catalog_name`."""
+        if self._has_all_routines:
+            names = {*names}.difference(map(catalog_name, functions_among(names)))
         return self._read and self._asked.issuperset(names)
 
     async def read(
@@ -149,13 +158,34 @@ class Database:
         for attempts_left in reversed(range(_MAX_READINGS)):
             try:
                 async with metadata_query(shard.pool, shard.name, settings, tasks) as asking:
-                    await self._ask(asking, names, tenant_schemas, shard.pool.types)
-                    shard.pool.discards_plans = self.folds_unsafely
-                    on_read()
+                    functions = functions_among(names)
+                    tables = {*names}.difference(map(catalog_name, functions))
+                    if not (functions and self.knows(tables)):
+                        await self._ask(asking, tables, tenant_schemas, shard.pool.types)
+                        shard.pool.discards_plans = self.folds_unsafely
+                        on_read()
+                    # After their fingerprints, which must not be the newer.
+                    if not self.knows([*map(catalog_name, functions)]):
+                        await self._ask_for_routines(asking, functions, tenant_schemas)
+                        on_read()
                     return
             except ShardError as error:
                 if not attempts_left or error.sqlstate not in _PASSING_STATES:
                     raise
+
+    async def _ask_for_routines(
+        self, asking: MetadataQuery, names: Collection[str], tenants: Collection[str]
+    ) -> None:
+        asked = question(routines.QUERY, names, tenants)
+        await asking.ask(Step(set_locally(queries.FOR_PRINTING)), asked)
+        found: dict[str, dict[str, list[Routine]]] = {}
+        rows, own = await _computed(len(asked.rows), lambda: answers(asked)), {*tenants}
+        for name, schema, row, are_all in rows:
+            routine = read_routine(name, schema, row, of_a_tenant=schema in own)
+            found.setdefault(name, {}).setdefault(schema, []).append(routine)
+            self._has_all_routines |= are_all
+        self.routines = found | self.routines
+        self._asked.update(map(catalog_name, (*names, *found)))
 
     async def _ask(
         self,
@@ -202,6 +232,7 @@ class Database:
         self.search_path, self.schemas = facts["search_path"], frozenset(facts["schemas"])
         self.table_names, self.settings = frozenset(facts["table_names"]), facts["settings"]
         self.twins, self.zone_checksum = frozenset(facts["twins"]), facts["zone_checksum"]
+        self.has_code_of_types = facts["has_code_of_types"]
         self.identity, self.address = facts["identity"], facts["address"]
         self.lock_slots, self.encoding = facts["lock_slots"], asking.encoding
         self.version, self.case_rules = facts["version"], describe_case_rules(database)
@@ -247,6 +278,7 @@ def _relations(
                 view_version=row["view_version"],
                 materialized_query=row["query"] if kind == "m" else None,
                 ancestors=frozenset(map(tuple, row["ancestors"] or ())),
+                oid=row["oid"],
                 has_subclass=row["has_subclass"],
                 has_children=row["has_subclass"] and kind == "r",
                 has_rules=row["has_rules"],

@@ -1,6 +1,6 @@
 """The SQL that reads a database's catalog. Each row is one JSON value."""
 
-from asyncexec.catalog import effects, fingerprints, foreign_keys, views, zone_rules
+from asyncexec.catalog import effects, fingerprints, foreign_keys, routines, views, zone_rules
 from asyncexec.catalog.inserts import INSERTS
 from asyncexec.postgres.connect.server_identity import SERVER_IDENTITY
 from asyncexec.sql.facts import Fact
@@ -27,6 +27,7 @@ SELECT pg_catalog.json_build_object(
     'settings', (SELECT pg_catalog.json_object_agg(name, pg_catalog.current_setting(name))
                  FROM pg_catalog.unnest($1::text[]) AS name),
     'version', pg_catalog.current_setting('server_version_num')::int / 10000,
+    'has_code_of_types', {routines.MAY_BE_OF_TYPES},
     'zone_checksum', {zone_rules.CHECKSUM},
     'address', pg_catalog.concat(
         pg_catalog.inet_server_addr(), ':', pg_catalog.current_setting('port')),
@@ -123,6 +124,7 @@ SELECT pg_catalog.json_build_object(
         SELECT pg_catalog.json_build_array({sums})
         FROM (SELECT c.oid, c.relkind, c.relhastriggers, c.relhassubclass, c.relhasrules,
                      c.relrowsecurity) AS own),
+    'oid', c.oid::int8,
     'schema', n.nspname, 'name', c.relname, 'kind', c.relkind, 'rows', c.reltuples,
     'columns', {_COLUMNS}, 'ancestors', {_ANCESTORS}, 'locks', {_LOCKS},
     'query', {_QUERY},
@@ -174,29 +176,32 @@ GROUP BY typname
 # Built-in functions are listed only if there is something to know of them.
 FUNCTIONS = f"""
 SELECT pg_catalog.json_build_array(
-    name, array_agg(DISTINCT nspname), aggregate, volatile, returns_set, opaque, may_use_path)
+    name, array_agg(DISTINCT nspname), aggregate, volatile, returns_set, opaque, may_use_path,
+    is_users)
 FROM (
     SELECT p.proname, n.nspname, p.prokind = 'a', p.provolatile = 'v', p.proretset,
            p.provolatile <> 'i' AND n.nspname NOT IN {SYSTEM_SCHEMAS} AND e.objid IS NULL,
-           n.nspname NOT IN {SYSTEM_SCHEMAS} AND (p.provolatile <> 'i' OR e.objid IS NULL)
+           n.nspname NOT IN {SYSTEM_SCHEMAS} AND (p.provolatile <> 'i' OR e.objid IS NULL),
+           n.nspname NOT IN {SYSTEM_SCHEMAS} AND e.objid IS NULL
     FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
     LEFT JOIN pg_catalog.pg_depend e
         ON e.classid = 'pg_catalog.pg_proc'::regclass AND e.objid = p.oid AND e.deptype = 'e'
     WHERE n.nspname <> 'pg_catalog' OR p.prokind = 'a' OR p.provolatile = 'v' OR p.proretset
     UNION ALL
     -- Only the types would tell a user's `=` from the built-in one, so it is not held against all.
-    SELECT o.oprname, n.nspname, false, false, false, is_users AND EXISTS (
+    SELECT o.oprname, n.nspname, false, false, false, is_users AND is_new AND EXISTS (
         SELECT FROM pg_catalog.pg_proc WHERE oid = o.oprcode AND provolatile <> 'i' AND oid >= 16384
-    ) AND NOT EXISTS (
-        SELECT FROM pg_catalog.pg_operator WHERE oprname = o.oprname AND oprnamespace = 11
-    ), is_users
+    ), is_users, is_users AND is_new
     FROM pg_catalog.pg_operator o JOIN pg_catalog.pg_namespace n ON n.oid = o.oprnamespace,
         LATERAL (SELECT NOT EXISTS (
             SELECT FROM pg_catalog.pg_depend
-            WHERE (classid, objid) = (o.tableoid, o.oid) AND deptype = 'e')) AS e(is_users)
+            WHERE (classid, objid) = (o.tableoid, o.oid) AND deptype = 'e'
+        ), NOT EXISTS (
+            SELECT FROM pg_catalog.pg_operator WHERE oprname = o.oprname AND oprnamespace = 11
+        )) AS e(is_users, is_new)
     WHERE n.nspname <> 'pg_catalog'
-) AS f(name, nspname, aggregate, volatile, returns_set, opaque, may_use_path)
-GROUP BY name, aggregate, volatile, returns_set, opaque, may_use_path
+) AS f(name, nspname, aggregate, volatile, returns_set, opaque, may_use_path, is_users)
+GROUP BY name, aggregate, volatile, returns_set, opaque, may_use_path, is_users
 """
 FUNCTION_NAMES = "SELECT pg_catalog.json_agg(DISTINCT proname) FROM pg_catalog.pg_proc"
 ENUMS = "SELECT DISTINCT typname FROM pg_catalog.pg_type WHERE typtype = 'e'"

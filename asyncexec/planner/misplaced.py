@@ -1,17 +1,15 @@
 """Plans without a placement that the rows do not follow, and refuses what cannot do without it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.catalog.samples import MisplacedKey
 from asyncexec.config.placement.placements import Placement
-from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.sources import SHARD
 from asyncexec.planner.logical.writes import Insert, Merge
 from asyncexec.planner.pruning import Kept, Pruner
-from asyncexec.sql.tree import Tree
 from asyncexec.topology.shard import Shard
 
 
@@ -21,11 +19,10 @@ class MisplacedTables:
     def __init__(
         self,
         misplaced: Mapping[Placement, MisplacedKey],
-        statement: Tree,
+        bind_to: Callable[[Sequence[Table]], Bound],
         bound: Bound,
         catalog: Catalog,
         shards: Mapping[str, Shard],
-        left_out: Collection[str],
     ) -> None:
         self._misplaced = misplaced
         self._tables = tables = [source.table for source in bound.tables]
@@ -37,9 +34,7 @@ class MisplacedTables:
         named = bool(inserts) and all(SHARD in insert.fillable for insert in inserts)
         self._names_its_shard = named or len(shards) == 1
         doubted = [replace(t, misplaced=t.placement in misplaced) for t in tables]
-        self._by_name = Pruner(
-            bind(statement, catalog, shards, doubted, left_out=left_out), catalog
-        )
+        self._by_name = Pruner(bind_to(doubted), catalog)
 
     def kept(self, by_key: Sequence[Kept], args: Sequence[object]) -> tuple[Kept, ...]:
         """The shards that are kept by name alone."""

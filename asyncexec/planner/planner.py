@@ -7,6 +7,7 @@ from functools import partial
 from time import monotonic
 
 from asyncexec.catalog.catalog import Catalog, NotRead
+from asyncexec.planner.checks.functions import OutOfReach
 from asyncexec.planner.cross_checks import CrossChecks
 from asyncexec.planner.parameterize.long_arguments import (
     has_long_argument,
@@ -18,6 +19,7 @@ from asyncexec.planner.planning import Planned, make_plan
 from asyncexec.planner.shard_resolver import Attempt, Relisted, ShardResolver
 from asyncexec.planner.statements import Parsed, read_statement
 from asyncexec.planner.switches import Feature
+from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.runtime.tasks import together
 from asyncexec.runtime.time_slices import TimeSlicer
 from asyncexec.sql.parse import too_deep
@@ -196,6 +198,11 @@ class Planner:
                 )
             except NotRead as unread:
                 await resolver.read(unread.shards, attempt, name=unread.name)
+                continue
+            except OutOfReach:
+                if findings.moves_calls or are_kept_apart(resolver.catalog):
+                    raise
+                resolver.move_calls()
                 continue
             self._catch_up()
             lasts = (

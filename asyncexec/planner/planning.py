@@ -14,13 +14,14 @@ from asyncexec.planner import drift, sequences, tenants
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.bind.now_literals import with_one_now
 from asyncexec.planner.checks import collations, hidden_reads
-from asyncexec.planner.checks.functions import check_opaque_functions, names_one_shard
-from asyncexec.planner.checks.hidden_reads import HiddenReads
+from asyncexec.planner.checks.functions import check_functions
+from asyncexec.planner.checks.policies import check_policies
 from asyncexec.planner.context import Context
 from asyncexec.planner.feedback import Feedback, Probes
 from asyncexec.planner.joins.plan_joins import plan_joins
 from asyncexec.planner.lock_budget import LockBudget
 from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.bound import Reached
 from asyncexec.planner.logical.writes import writes_in
 from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.partitions.scale_out import scale_out
@@ -93,7 +94,15 @@ async def make_plan(
 
     def context_of(statement: Tree) -> Context:
         hosts = shard_set.shards
-        bound = bind(statement, catalog, shards, shard_set.tables, hosts=hosts, left_out=left_out)
+        bound = bind(
+            statement,
+            catalog,
+            shards,
+            shard_set.tables,
+            hosts=hosts,
+            left_out=left_out,
+            moves_calls=findings.moves_calls,
+        )
         locks = LockBudget(catalog, bound, shards, must_lock_ahead=attempt.must_lock_ahead)
         return Context(
             catalog,
@@ -116,7 +125,7 @@ async def make_plan(
         statement = await with_one_now(parsed.statement, prepare)
         context = context_of(statement)
         bound, assumptions = context.bound, Assumptions(catalog, context.bound, statement)
-        assumptions.add(*await _check(context, origin[0], shards))
+        assumptions.add(await _check(context, origin[0], shards, left_out))
         assumptions.draws = draws = await sequences.find_draws(context)
         if shards is catalog.all_shards:
             refusals.check_tenants_are_named(context, findings.kept)
@@ -127,7 +136,12 @@ async def make_plan(
         scans = physical.scans
         sequences.check_copies(context, draws, node)
         await collations.check_defaults(context, scans.used)
-    read = {shard for source in bound.tables if source.sharded for shard in source.table.relations}
+    read = {
+        shard
+        for source in bound.tables
+        if source.sharded and not source.is_implied
+        for shard in source.table.relations
+    }
     prunes = any(keep is not None for keep in findings.kept)
     live = {name: shard for name, shard in shards.items() if name not in attempt.down}
     plan = Select(
@@ -171,8 +185,10 @@ async def make_plan(
     )
 
 
-async def _check(context: Context, sql: str, shards: Mapping[str, Shard]) -> HiddenReads:
-    """Refuses what is wrong, or would not give one server's answer."""
+async def _check(
+    context: Context, sql: str, shards: Mapping[str, Shard], left_out: Collection[str]
+) -> Reached:
+    """Refuses what would not give one server's answer. Gives what it uses and does not name."""
     bound = context.bound
     drift.check_columns(bound)
     for write in bound.writes:
@@ -180,9 +196,9 @@ async def _check(context: Context, sql: str, shards: Mapping[str, Shard]) -> Hid
     await context.check()
     if context.options.isolated is None and context.catalog.shards.are_tenants:
         tenants.refuse_mixing(bound)
-    if not context.isolated:
-        check_opaque_functions(bound, shards)
-    return await hidden_reads.check(context, sql, names_one_shard=names_one_shard(bound, shards))
+    reached = bound.reached | check_policies(context, shards, left_out)
+    check_functions(context, reached)
+    return reached | await hidden_reads.check(context, sql)
 
 
 async def _plan(

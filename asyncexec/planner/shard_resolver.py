@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -76,6 +77,7 @@ class Findings(NamedTuple):
     search_results: Sequence[
         SearchResult
     ]  # of the searches whose new tenants would be in the answer
+    moves_calls: bool  # as the statement was bound
 
 
 class ShardResolver:
@@ -94,6 +96,7 @@ class ShardResolver:
         self._misplaced: MisplacedTables | None = None
         self._system_shards: Sequence[Kept] = ()
         self._first_shards: Sequence[Kept] = ()
+        self.moves_calls = False  # it is set for good, once a plan has needed it
         self.catalog = catalog
         everything = catalog.all_shards
         self.shards: Mapping[str, Shard] = (
@@ -115,6 +118,9 @@ class ShardResolver:
     def is_current(self) -> bool:
         return self._complete or self._bound_at == self._state(())
 
+    def move_calls(self) -> None:
+        self.moves_calls, self._complete = True, False
+
     def kept(self, args: Sequence[object], attempt: Attempt) -> tuple[Kept, ...]:
         # Another call may bind it anew while long arguments are looked through.
         pruner, misplaced, system_shards = self._pruner, self._misplaced, self._system_shards
@@ -135,7 +141,8 @@ class ShardResolver:
 
     def variant(self, kept: Sequence[Kept], attempt: Attempt, left_out: Iterable[str]) -> object:
         """Equal for calls that can share a plan. More of the catalog may show more views."""
-        return len(self.bound.views), kept, attempt.partial, attempt.reads_times, *left_out
+        shape = len(self.bound.views), self.moves_calls
+        return shape, kept, attempt.partial, attempt.reads_times, *left_out
 
     async def settle(self, args: Sequence[object], attempt: Attempt) -> Findings:
         await self._look_for_named_tenants(attempt)
@@ -182,7 +189,7 @@ class ShardResolver:
             if self.shards:
                 raise
             raise UnknownShard(_NO_SHARDS) from None
-        bound, state = self.bound, self._bound_at
+        bound, state, moves_calls = self.bound, self._bound_at, self.moves_calls
         if self._misplaced is not None and await self._sample((), attempt):
             return None
         kept = self.kept(args, attempt)
@@ -227,7 +234,7 @@ class ShardResolver:
             declarations.check_table(self.catalog, source.table)
         if bound.unknown_function and not attempt.names_are_fresh:
             raise StaleCatalog  # it may be an aggregate, or read a table
-        return Findings(kept, shard_set, failures, search_results)
+        return Findings(kept, shard_set, failures, search_results, moves_calls)
 
     def _filled_on_one_shard(self, attempt: Attempt) -> list[Table]:
         firsts = self._first_shards if attempt.settings.fills_first_shard else ()
@@ -266,7 +273,8 @@ class ShardResolver:
 
     def _state(self, left_out: Collection[str]) -> tuple[object, ...]:
         """All that a binding depends on."""
-        return self.catalog.readings, frozenset(left_out), self._cross_checks.samples.misplaced
+        misplaced = self._cross_checks.samples.misplaced
+        return self.catalog.readings, frozenset(left_out), misplaced, self.moves_calls
 
     def _is_outdated(self, state: object, attempt: Attempt) -> bool:
         return state != self._state(attempt.down if attempt.partial else ())
@@ -278,17 +286,22 @@ class ShardResolver:
             left_out = frozenset(attempt.down if attempt.partial else ())
             state, misplaced = self._state(left_out), self._cross_checks.samples.misplaced
             complete = not catalog.due_fetches(self._names, shards.values(), Reachability())
-            bound = bind(self._statement, catalog, shards, left_out=left_out)
+            bind_to = partial(
+                bind,
+                self._statement,
+                catalog,
+                shards,
+                left_out=left_out,
+                moves_calls=self.moves_calls,
+            )
+            bound = bind_to()
             unions.check_materialized_views(catalog, bound, shards, left_out)
-            unions.check_policies(catalog, bound, shards, left_out)
             system_shards = unions.system_shards(catalog, bound, shards, left_out)
             first_shards = unplaced.first_shards(catalog, bound, shards)
             pruner = Pruner(bound, catalog) if self._prunes else None
             doubted = None
             if any(source.table.placement in misplaced for source in bound.tables):
-                doubted = MisplacedTables(
-                    misplaced, self._statement, bound, catalog, shards, left_out
-                )
+                doubted = MisplacedTables(misplaced, bind_to, bound, catalog, shards)
             if state == self._state(left_out):
                 self.bound, self._pruner, self._misplaced = bound, pruner, doubted
                 self._system_shards, self._first_shards = system_shards, first_shards

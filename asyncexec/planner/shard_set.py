@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from asyncexec.catalog.catalog import Catalog, NotRead, Table
 from asyncexec.planner.logical.bound import Bound
+from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.pruning import Kept
 from asyncexec.topology.health import ReplaceableShard
 from asyncexec.topology.shard import Shard
@@ -27,11 +28,17 @@ def is_anywhere(table: Table) -> bool:
     return table.replicated and not (table.named_shard or table.written)
 
 
+def _is_passed_by(source: TableSource, keep: Kept) -> bool:
+    """A function's table draws the statement to a shard only if that one has all its rows."""
+    table = source.table
+    return source.is_implied and len([*table.holders, *table.unread] if keep is None else keep) > 1
+
+
 def needed_shards(bound: Bound, kept: Sequence[Kept]) -> set[str]:
     """Those without which the answer may be short."""
     needed = set(bound.called_on)
     for source, keep in zip(bound.tables, kept, strict=True):
-        if not is_anywhere(source.table):
+        if not (is_anywhere(source.table) or _is_passed_by(source, keep)):
             table = source.table if keep is None else source.table.on(keep)
             needed.update(table.relations, table.missing, table.unread)
     return needed
@@ -50,7 +57,9 @@ def choose_shards(
         table if keep is None else table.on(keep) for table, keep in zip(wholes, kept, strict=True)
     ]
     live = [table.on(shards.keys() - down) if down else table for table in reached]
-    holding = {name for table in live if not is_anywhere(table) for name in table.relations}
+    passed_by = [*map(_is_passed_by, bound.tables, kept)]
+    held = (t for t, passed in zip(live, passed_by, strict=True) if not (passed or is_anywhere(t)))
+    holding = {name for table in held for name in table.relations}
     holding |= bound.called_on.difference(down)
     working = [name for name in shards if name in holding]
     replaceable: list[ReplaceableShard] = []
@@ -65,7 +74,7 @@ def choose_shards(
     for position, (whole, wanted) in enumerate(zip(wholes, reached, strict=True)):
         if is_anywhere(whole):
             host_of(whole)
-        elif whole.relations and not live[position].relations:
+        elif whole.relations and not (live[position].relations or passed_by[position]):
             gone = wanted.relations or any(n in down for n in wanted.unread)
             # With every shard pruned, any one gives the right nothing.
             stands_in = not whole.written and (bool(gone) or whole.named_shard)
@@ -84,6 +93,9 @@ def choose_shards(
             live[position] = replace(
                 whole, relations=copies, missing={}, unread=(), order=whole.columns
             )
+        elif passed_by[position]:
+            own = whole.on(working) if any(map(whole.relations.get, working)) else whole
+            live[position] = replace(own, unread=[*shards])  # so it is whole on none
     return ShardSet({name: shards[name] for name in working}, hosts, live, replaceable, down)
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.planner import tenants
 from asyncexec.planner.bind.calls import Calls
+from asyncexec.planner.bind.footprints import Footprints
 from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.queries import Binder
 from asyncexec.planner.bind.tables import TableLookup
@@ -20,6 +22,7 @@ from asyncexec.planner.logical.sources import SHARD, Aliases
 from asyncexec.planner.logical.tree import contains, find
 from asyncexec.planner.logical.writes import writes_in
 from asyncexec.sql import tree
+from asyncexec.sql.relations import written_references
 from asyncexec.sql.tree import Tree, unwrap
 from asyncexec.topology.shard import Shard
 
@@ -32,20 +35,33 @@ def bind(
     *,
     hosts: Iterable[str] | None = None,
     left_out: Collection[str] = (),
+    moves_calls: bool = False,
+    caller: Footprints | None = None,
 ) -> Bound:
     """`tables` are those of an earlier binding, in order, each on the shards to be read.
 
-    `hosts` are those of `shards` that the plan works with.
+    `hosts` are those of `shards` that the plan works with. With `moves_calls`, a function that
+    reads a sharded table becomes a subquery. A statement inside a function has a `caller`.
     """
-    bound = Bound()
-    calls = Calls(catalog, shards, bound, left_out)
+
+    def bind_inner(inner: Tree, footprints: Footprints) -> Bound:
+        return bind(inner, catalog, shards, left_out=left_out, caller=footprints)
+
+    bound, footprints = Bound(), caller or Footprints(catalog, shards, left_out, bind_inner)
+    calls = Calls(catalog, shards, bound, left_out, footprints)
+    calls.in_a_write = moves_calls and any(written_references(statement))
     lookup = TableLookup(catalog, shards, bound, calls, tables, left_out)
     binder = Binder(lookup, calls, (*(shards if hosts is None else hosts),), bind_write)
+    binder.user_calls.moves = moves_calls
     binder.mentions_shard = any(fields.get("sval") == SHARD for _, fields in tree.walk(statement))
     bound.block = binder.statement(*unwrap(statement), {})
     if (writes := writes_in(bound.block)) != [bound.block]:
         for write in writes:
             note_inserted_keys(write)
+    bound.names_one_shard = caller is None and _names_one_shard(bound, shards)
+    for source in bound.tables if bound.names_one_shard else ():
+        if source.is_implied:  # its function runs there, wherever its rows lie
+            source.table = replace(source.table, unread=[*shards])
     bound.locks = contains(bound.block, Lock)
     _rename_namesakes(bound.block)
     link_tables(catalog, bound)
@@ -53,6 +69,13 @@ def bind(
         tenants.mark_outermost_blocks(bound)
     lookup.search_path.settle(bound)
     return bound
+
+
+def _names_one_shard(bound: Bound, shards: Mapping[str, Shard]) -> bool:
+    sharded = [source for source in bound.tables if source.sharded and not source.is_implied]
+    if len(shards) == 1 or not all(s.table.named_shard or SHARD in s.used for s in sharded):
+        return len(shards) == 1
+    return len({shard for source in sharded for shard in source.table.holders.values()}) == 1
 
 
 def _rename_namesakes(block: Block) -> None:

@@ -1,17 +1,23 @@
 """What the planner must know of a statement's functions, operators and types."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from asyncexec.catalog.catalog import Catalog
-from asyncexec.catalog.database import Function
+from asyncexec.catalog.database import Database, Function
+from asyncexec.catalog.routines import OF_A_CAST, OF_A_VALUE, Routine
+from asyncexec.planner.bind.footprints import Footprint, Footprints
 from asyncexec.planner.bind.namespace import Namespace
+from asyncexec.planner.bind.overloads import arguments_for, candidates
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.expressions import Call, ColumnRef
 from asyncexec.planner.logical.moments import moment_of
 from asyncexec.planner.logical.tree import find
 from asyncexec.sql.tree import Tree, strings
 from asyncexec.topology.shard import Shard
+from asyncexec.values.caching import cached_property
 
 CALL_KINDS = frozenset({"FuncCall", "GroupingFunc", "JsonArrayAgg", "JsonObjectAgg"})
 
@@ -41,12 +47,20 @@ class Calls:
     """Tells the kinds of one statement's function calls apart."""
 
     def __init__(
-        self, catalog: Catalog, shards: Mapping[str, Shard], bound: Bound, left_out: Collection[str]
+        self,
+        catalog: Catalog,
+        shards: Mapping[str, Shard],
+        bound: Bound,
+        left_out: Collection[str],
+        footprints: Footprints,
     ) -> None:
+        self.in_a_write = False  # where a volatile function sees the rows that are written so far
+        self.of_tenants = catalog.options.isolated == "joins"
         self._catalog = catalog
         self._shards = shards
         self._bound = bound
         self._left_out = left_out
+        self._footprints = footprints
         self._known: dict[tuple[str, ...], set[Function]] = {}
 
     def classify(self, call: Call, space: Namespace) -> Call:
@@ -64,13 +78,7 @@ class Calls:
                 returns_set=any(overload.returns_set for overload in overloads),
                 opaque=call.name in _READ_TABLES or any(overload.opaque for overload in overloads),
             )
-            bound.volatile |= call.volatile
-            bound.may_write |= call.volatile and call.name not in _ONLY_READ
-            trusted = self._catalog.options.trusted_functions & {call.name, ".".join(path)}
-            if call.opaque and not trusted:
-                bound.opaque_functions.append(call.name)
-                if self._catalog.options.runs_per_tenant:
-                    call = self._in_tenants(call, path)
+            call = self._with_its_body(call, path)
         if call.window:
             space.draft.windowed = True
         elif is_aggregate:
@@ -81,12 +89,107 @@ class Calls:
             owner.aggregated, call = True, replace(call, aggregate_of=owner.level)
         return call
 
+    def needy(self, call: Call) -> list[tuple[Routine, Footprint]]:
+        """What it may mean, if any of that uses a sharded table's rows."""
+        if not call.reads_tables or self._catalog.options.runs_per_tenant:
+            return []
+        found = self._meanings(strings(call.fields["funcname"]), call.fields) or []
+        return found if any(footprint.needs for _, footprint in found) else []
+
     def note_implicit(self, kind: str, fields: Tree) -> None:
-        """Of an operator, or of `row.f` where there is no such column."""
+        """Of an operator, a cast, or `row.f` where there is no such column."""
+        if kind == "TypeCast":
+            self.note_type(strings(fields["typeName"]["names"])[-1], OF_A_CAST, OF_A_VALUE)
         for path in filter(None, called_by(kind, fields)):
-            trusted = path[-1] in self._catalog.options.trusted_functions
-            if not trusted and any(overload.opaque for overload in self.overloads(path)):
+            if (found := self._meanings(path, None)) is not None:
+                self._note_unnamed(path[-1], _together(found))
+            elif not self._is_trusted(path) and any(f.opaque for f in self.overloads(path)):
                 self._bound.opaque_functions.append(path[-1])
+
+    def note_type(self, name: str, *uses: str) -> None:
+        """A type of the user's may have casts, operators and checks that call functions."""
+        if any(name in d.type_prints or name in d.table_names for d in self._with_code_of_types):
+            for use in uses:
+                found = map(self._footprints.of, self._footprints.routines([name + use]))
+                # Only a server knows whether they are called, so a doubt is not held against them.
+                footprint = replace(reduce(or_, found, Footprint()), obstacle=None)
+                others = (n for n in sorted(footprint.reached.functions) if self._is_users([n]))
+                self._note_unnamed(next(others, name), footprint)
+
+    @cached_property
+    def _with_code_of_types(self) -> list[Database]:
+        databases = {*map(self._catalog.database, self._shards.values())}
+        return [d for d in databases if d.has_code_of_types and len(self._shards) > 1]
+
+    def _with_its_body(self, call: Call, path: Sequence[str]) -> Call:
+        """A function's label says what it may do, and its body what it does."""
+        bound, found = self._bound, self._meanings(path, call.fields)
+        may_write = call.volatile and call.name not in _ONLY_READ
+        may_read, is_shared = call.opaque and not self._is_trusted(path), False
+        if found:
+            footprint = _together(found)
+            reached = footprint.reached
+            bound.reached |= reached
+            if footprint.obstacle:
+                bound.obstacles[call.name] = footprint.obstacle
+            rivals = any(f.volatile and not f.is_users for f in self.overloads(path))
+            may_write = footprint.may_write or (may_write and rivals)
+            is_shared = not (footprint.needs or footprint.obstacle)
+            may_read |= not is_shared
+            call = replace(
+                call,
+                volatile=call.volatile or footprint.volatile,
+                opaque=call.opaque or may_read or footprint.volatile or bool(reached.tables),
+                reads_tables=bool(reached.tables),
+                writes=reached.writes,
+            )
+        elif may_read and call.name in _READ_TABLES:
+            bound.obstacles[call.name] = "runs a query that it is given as text"
+        bound.volatile |= call.volatile
+        bound.may_write |= may_write
+        bound.opaque_functions += [call.name] * (may_read and not is_shared)
+        if may_read and self._catalog.options.runs_per_tenant:
+            call = self._in_tenants(call, path)
+            if is_shared and self._means_the_same_in_all(_together(found or ())):
+                call = replace(call, needs_tenant=None)
+        return call
+
+    def _meanings(
+        self, path: Sequence[str], call: Tree | None
+    ) -> list[tuple[Routine, Footprint]] | None:
+        """None for a function that need not be looked into. Defaults count as functions too."""
+        if len(self._shards) == 1 or not self._is_users(path):
+            return None
+        routines = self._footprints.routines(path)
+        if call is not None:
+            routines = candidates(routines, call)
+            routines += filter(None, [_of_defaults(routine, call) for routine in routines])
+        return [(routine, self._footprints.of(routine)) for routine in routines]
+
+    def _note_unnamed(self, name: str, footprint: Footprint) -> None:
+        """Of a function whose arguments are not followed."""
+        bound = self._bound
+        bound.reached |= footprint.reached
+        bound.volatile |= footprint.volatile
+        bound.may_write |= footprint.may_write
+        reads = (f'reads the sharded table "{need.path[-1]}"' for need in sorted(footprint.needs))
+        if obstacle := footprint.obstacle or next(reads, None):
+            bound.obstacles[name] = obstacle
+            bound.opaque_functions.append(name)
+
+    def _is_trusted(self, path: Sequence[str]) -> bool:
+        return bool(self._catalog.options.trusted_functions & {path[-1], ".".join(path)})
+
+    def _is_users(self, path: Sequence[str]) -> bool:
+        return any(f.is_users for f in self.overloads(path)) and not self._is_trusted(path)
+
+    def _means_the_same_in_all(self, footprint: Footprint) -> bool:
+        """Of the tenants: nothing in it is a tenant's own, or is looked up by the path."""
+        own = {shard.schema for shard in self._shards.values()}
+        reached = footprint.reached
+        return not (footprint.may_write or reached.uses_the_path) and own.isdisjoint(
+            reached.schemas
+        )
 
     def varies(self, kind: str, fields: Tree) -> bool:
         """Of a node that is not bound: whether two servers may compute it differently."""
@@ -119,3 +222,15 @@ class Calls:
         if key not in self._known:
             self._known[key] = self._catalog.functions(path, self._shards.values())
         return self._known[key]
+
+
+def _together(meanings: Iterable[tuple[Routine, Footprint]]) -> Footprint:
+    return reduce(or_, (footprint for _, footprint in meanings), Footprint())
+
+
+def _of_defaults(routine: Routine, call: Tree) -> Routine | None:
+    """A function that computes the defaults which a call leaves to it, if they call any."""
+    given = arguments_for(routine, call) or {}
+    if len(given) == len(routine.inputs) or "(" not in (routine.defaults or ""):
+        return None
+    return Routine(routine.name, routine.schema, f"SELECT {routine.defaults}")

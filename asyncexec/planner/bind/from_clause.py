@@ -13,6 +13,7 @@ from asyncexec.planner.bind.ctes import Ctes, VisibleCte
 from asyncexec.planner.bind.namespace import Field, Item, Namespace, use
 from asyncexec.planner.bind.ordinality import with_ordinality_kept
 from asyncexec.planner.bind.tables import TableLookup, renamed_columns
+from asyncexec.planner.bind.user_calls import UserCalls
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.distribution import JoinKind
 from asyncexec.planner.logical.expressions import TRUE, Call, ColumnRef, Moment, expression
@@ -44,6 +45,7 @@ class QueryBinder(Protocol):
     """What binds the queries and expressions that stand in FROM."""
 
     tables: TableLookup
+    user_calls: UserCalls
     hosts: tuple[str, ...]
     mentions_shard: bool
 
@@ -89,14 +91,18 @@ class FromClause:
                 block = self._binder.select(query, outer, empty.ctes, self._level)
                 alias = fields.get("alias") or {"aliasname": self._unused_alias("unnamed_subquery")}
                 return self._subquery(block, alias, lateral=lateral)
-        bound = self._binder.expression(fields, self._seeing(before))
-        alias = fields.get("alias", {})
+        alias, space = fields.get("alias", {}), self._seeing(before)
         name = alias.get("aliasname") or _function_name(fields)
-        source = Source(name, strings(alias.get("colnames", ())), self._level)
+        if kind == "RangeFunction" and (rows := self._binder.user_calls.rows(fields, name, space)):
+            return self._subquery(rows, alias | {"aliasname": name}, lateral=bool(rows.needs))
+        bound = self._binder.expression(fields, space)
+        source, known = Source(name, strings(alias.get("colnames", ())), self._level), None
         if kind == "RangeFunction":
+            if known := self._binder.user_calls.columns(bound):
+                source.names = renamed_columns(known, alias)
             bound = bound | _with_moments_callable(fields, bound, name)
         scan = FunctionScan(source, name, kind, bound, self._binder.hosts)
-        return scan, self._leaf(source, known=False)
+        return scan, self._leaf(source, known=bool(known))
 
     def _leaf(self, source: Source, *, known: bool = True) -> Item:
         self._level.sources.append(source)
@@ -236,12 +242,13 @@ def _row_by_row(block: Block) -> bool:
 
 
 def _with_moments_callable(written: Tree, bound: Tree, name: str) -> Tree:
-    """FROM takes `now()`, but not the bare value that stands for it."""
+    """FROM takes a call, but not the bare value or the subquery that may stand for one."""
     keeps_its_name = len(bound["functions"]) == 1 or "colnames" in bound.get("alias", {})
     changes: Tree = {"functions": []}
     for before, after in zip(written["functions"], bound["functions"], strict=True):
         call, *rest = after["List"]["items"]
-        if isinstance(call, Moment) and keeps_its_name:
+        is_moved = "FuncCall" in before["List"]["items"][0] and not isinstance(call, Call | Moment)
+        if is_moved or (isinstance(call, Moment) and keeps_its_name):
             call = expression("coalesce($1)", call)
             changes["alias"] = bound.get("alias") or {"aliasname": name}
         elif isinstance(call, Moment):  # it is left to one server's clock

@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from asyncexec.catalog.routines import OF_A_VALUE
 from asyncexec.errors import PlanError
+from asyncexec.planner.bind.arguments import Arguments
 from asyncexec.planner.bind.calls import CALL_KINDS, Calls
 from asyncexec.planner.bind.ctes import Ctes, bind_ctes
 from asyncexec.planner.bind.dependents import group_dependent_columns
 from asyncexec.planner.bind.from_clause import FromClause
 from asyncexec.planner.bind.namespace import Draft, Namespace, check_hidden_columns_stay_hidden, use
 from asyncexec.planner.bind.output_names import implied_name
+from asyncexec.planner.bind.overloads import type_name_of
 from asyncexec.planner.bind.tables import TableLookup
+from asyncexec.planner.bind.user_calls import UserCalls
 from asyncexec.planner.logical.block import Block, SetOp, With, stacked
 from asyncexec.planner.logical.builders import values_block
 from asyncexec.planner.logical.expressions import (
@@ -64,6 +68,8 @@ class Binder:
         self.tables = tables
         self.hosts = hosts
         self.mentions_shard = False
+        self.arguments: Arguments | None = None  # while a part of a function's body is bound
+        self.user_calls = UserCalls(self, calls)
         self._calls = calls
         self._bind_write = bind_write
 
@@ -145,6 +151,10 @@ class Binder:
     def expression(self, root: Any, space: Namespace) -> Any:
         def bind_node(node: Expr) -> Expr | None:
             kind, fields = parsed(node)
+            if self.arguments and (value := self.arguments.in_place_of(kind, fields, space)):
+                return value
+            if written := self.user_calls.as_a_call(kind, fields, space):
+                kind, fields = "FuncCall", written
             tenancy = self.tables.search_path.tenancy(kind, fields)
             match kind:
                 case "ColumnRef":
@@ -157,7 +167,7 @@ class Binder:
                     return {kind: fields | {"args": [*self._row(fields["args"], space)]}}
                 case "TypeCast" if name := _table_name(fields, space):
                     return name
-                case "A_Expr" | "OperatorChain":
+                case "A_Expr" | "OperatorChain" | "TypeCast":
                     self._calls.note_implicit(kind, fields)
             if moment := moment_of(kind, fields):
                 return moment
@@ -167,7 +177,9 @@ class Binder:
             call = Call(
                 kind, transform(fields, bind_node), by_tenant=by_tenant, needs_tenant=needs_tenant
             )
-            return self._calls.classify(call, space) if kind in CALL_KINDS else call
+            if kind not in CALL_KINDS:
+                return call
+            return self.user_calls.value(self._calls.classify(call, space), fields, space)
 
         return transform(root, bind_node)
 
@@ -206,6 +218,7 @@ class Binder:
             yield Limit(count, offset, query["limitOption"] == "LIMIT_OPTION_WITH_TIES")
 
     def _sublink(self, kind: str, fields: Tree, space: Namespace, *, by_tenant: bool) -> SubLink:
+        self._calls.note_implicit(kind, fields)
         tested = self.expression(fields.get("testexpr"), space)
         query = (fields.get("subselect") or fields["query"])["SelectStmt"]
         block = self.select(query, space, space.ctes, space.draft.level)
@@ -237,13 +250,16 @@ class Binder:
             found = space.star(item, path) if row.binding.rivals else row
         else:
             return node
-        if isinstance(found, ColumnRef) and isinstance(found.source, TableSource):
-            if found.name not in found.source.names:
+        if isinstance(found, ColumnRef) and isinstance(source := found.source, TableSource):
+            if found.name not in source.names:
                 self._calls.note_implicit("ColumnRef", fields)
+            if type_name := type_name_of(found):
+                self._calls.note_type(type_name, OF_A_VALUE)
         return found
 
     def _ordering(self, fields: Tree, space: Namespace) -> Ordering:
         self.tables.search_path.tenancy("SortBy", fields)
+        self._calls.note_implicit("SortBy", fields)
         operator = (*strings(fields.get("useOp", ())),)
         value = self._key(fields["node"], space)
         return Ordering(value, fields["sortby_dir"], fields["sortby_nulls"], operator)

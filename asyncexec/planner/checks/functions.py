@@ -1,25 +1,105 @@
-"""Refuses a function that may read a table, since it would see only one shard's rows."""
+"""Refuses a function that would see only one shard's rows, where it needs those of others."""
 
-from collections.abc import Mapping
+from asyncexec.catalog.catalog import NotRead
+from asyncexec.catalog.routines import catalog_name
+from asyncexec.errors import Option, Phrase, UnsupportedError
+from asyncexec.planner.context import Context
+from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.bound import Bound, Reached
+from asyncexec.planner.logical.expressions import Call, Reach
+from asyncexec.planner.logical.locality import Lineage
+from asyncexec.planner.logical.operators import Limit
+from asyncexec.planner.logical.subplans import Remote
+from asyncexec.planner.logical.tree import contains
 
-from asyncexec.errors import UnsupportedError
-from asyncexec.planner.logical.bound import Bound
-from asyncexec.planner.logical.sources import SHARD
-from asyncexec.topology.shard import Shard
+
+class OutOfReach(UnsupportedError):
+    """A plan calls a function on one shard, and its rows may lie on another."""
 
 
-def check_opaque_functions(bound: Bound, shards: Mapping[str, Shard]) -> None:
-    if bound.opaque_functions and not names_one_shard(bound, shards):
-        name = bound.opaque_functions[0]
+def check_functions(context: Context, reached: Reached) -> None:
+    """Each shard that may run them has its say, since it may have another body."""
+    names = {table.name for table in (*reached.tables, *reached.views)}
+    for shard in context.shards.values():
+        database = context.catalog.database(shard)
+        known = (
+            n for n in reached.functions if any(f.is_users for f in database.functions.get(n, ()))
+        )
+        for name in sorted({*names, *map(catalog_name, known)}):
+            if not database.knows([name]):
+                raise NotRead(name, [*context.shards])
+    if not (context.isolated or context.bound.names_one_shard):
+        check_obstacles(context.bound)
+
+
+def check_obstacles(bound: Bound) -> None:
+    for name, obstacle in bound.obstacles.items():
         raise UnsupportedError(
-            f"the function {name}() may read a table, and would see only one shard's rows",
-            hint=f'If it reads no sharded table, list "{name}" in trusted_functions.',
+            f"the function {name}() {obstacle}, so no one shard can be trusted to run it for all",
+            sqlstate="0A000",
+            hint=_advice(name),
         )
 
 
-def names_one_shard(bound: Bound, shards: Mapping[str, Shard]) -> bool:
-    """Then that shard's own answer is what was asked for."""
-    sharded = [source for source in bound.tables if source.sharded]
-    read = {shard for source in sharded for shard in source.table.holders.values()}
-    named = all(source.table.named_shard or SHARD in source.used for source in sharded)
-    return len(shards) == 1 or (len(read) == 1 and named)
+def check_calls(context: Context, remote: Remote) -> None:
+    """Of those in a block that servers are to run."""
+    bound = context.bound
+    if not bound.reached.tables or bound.names_one_shard or context.isolated:
+        return
+    outside = not context.catalog.all_shards.keys() >= {*remote.shards}
+    for call in remote.block.calls:
+        if outside and call.reads_tables:
+            raise UnsupportedError(
+                f"the function {call.name}() reads a table, which the evaluator does not have",
+                sqlstate="0A000",
+                hint="Name a shard as the evaluator, or call it in a subquery that the shards run.",
+            )
+        if call.writes and not _runs_once_for_each_row(bound.block, remote):
+            raise UnsupportedError(
+                f"the function {call.name}() writes, and here the shards could call it for other "
+                "rows than one server would",
+                sqlstate="0A000",
+                hint="Call it for the rows of one shard, or in a query with no LIMIT whose tables "
+                "are joined by their shard keys.",
+            )
+    for call, reach in out_of_reach(context, remote.block, remote.shards):
+        raise refusal(f"the function {call.name}()", call, reach)
+
+
+def out_of_reach(
+    context: Context, block: Block, shards: tuple[str, ...]
+) -> list[tuple[Call, Reach]]:
+    needy = [call for call in block.calls if call.reaches]
+    lineage, tenants = Lineage(block if needy else ()), context.options.isolated == "joins"
+    return [
+        (call, reach)
+        for call in needy
+        for reach in call.reaches
+        if not lineage.is_local(reach, shards, within_tenants=tenants)
+    ]
+
+
+def refusal(subject: str, call: Call, reach: Reach) -> OutOfReach:
+    table = reach.source.table
+    verb = "uses" if call.writes else "reads"
+    by_key = f"Have it pick its rows by {table.key}, and pass it that key. " if table.key else ""
+    return OutOfReach(
+        f'{subject} {verb} "{table.name}", and would see only one shard\'s rows',
+        sqlstate="0A000",
+        hint=Phrase(by_key, _advice(call.name)),
+    )
+
+
+def _advice(name: str) -> Phrase:
+    return Phrase(
+        Phrase("To get one shard's own answer, name it with ", Option.ONLY, ". "),
+        f'If all the rows that it needs lie on whichever shard calls it, list "{name}" in '
+        "trusted_functions.",
+    )
+
+
+def _runs_once_for_each_row(statement: Block, remote: Remote) -> bool:
+    if statement.distribution.whole:
+        return True
+    in_place = statement.row_distribution.on_shards and not remote.inputs
+    return in_place and not contains(statement, Limit)

@@ -1,22 +1,21 @@
 """Checks the tables that a statement reaches without naming them in FROM.
 
 Triggers, functions, policies and names in strings are looked up by each shard for itself. A
-tenant's path ends in `public`, whose table must not stand in for the tenant's own. And a policy's
-function sees only its own shard's rows.
+tenant's path ends in `public`, whose table must not stand in for the tenant's own.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncexec.catalog.catalog import NotRead, Table
 from asyncexec.catalog.effects import ReachableCode, other_tenants
-from asyncexec.errors import PlanError, UnsupportedError
+from asyncexec.errors import PlanError
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Cte
+from asyncexec.planner.logical.bound import Reached
 from asyncexec.planner.logical.expressions import parsed_nodes
 from asyncexec.planner.logical.tree import find
-from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.postgres.metadata_query import answers, question
 from asyncexec.runtime.tasks import together
 from asyncexec.sql.code import Code, read_code
@@ -27,20 +26,12 @@ from asyncexec.topology.shard import Shard, by_database
 _WITH_NAMES = ("val", "regclass", "_size", "_xml", "sequence", "ts_stat")
 
 
-class HiddenReads(NamedTuple):
-    """The plan assumes that these stay as they are."""
-
-    tables: list[Table]
-    functions: set[str]
-
-
-async def check(context: Context, sql: str, *, names_one_shard: bool) -> HiddenReads:
+async def check(context: Context, sql: str) -> Reached:
+    """Gives what the plan then assumes to stay as it is."""
     tenants = by_database(shard for shard in context.shards.values() if shard.schema)
     in_strings = _names_in_strings(context, sql) if tenants else set()
     found = await together(_check_tenants(context, shards, in_strings) for shards in tenants)
-    if not (names_one_shard or are_kept_apart(context.catalog)):
-        await _check_policies(context)
-    return HiddenReads([*chain(*found)], _called_by_policies(context))
+    return Reached(frozenset(chain(*found)), functions=frozenset(_called_by_policies(context)))
 
 
 def _names_in_strings(context: Context, sql: str) -> set[str]:
@@ -89,22 +80,6 @@ async def _check_tenants(
                 hint="Finish the tenant's migration, or write the schema with that name.",
             )
     return reached
-
-
-async def _check_policies(context: Context) -> None:
-    catalog, options = context.catalog, context.options
-    names = _called_by_policies(context) - options.trusted_functions
-    known = catalog.database(context.home).functions
-    for name in sorted(n for n in names if any(f.opaque for f in known.get(n, ()))):
-        reach = await _reach(context, Code(called={name}), [context.home])
-        if sharded := reach.tables_read - {n.rpartition(".")[2] for n in options.replicated}:
-            raise UnsupportedError(
-                f'a policy calls {name}(), which reads "{min(sharded)}" '
-                "and would see only one shard's rows",
-                sqlstate="0A000",
-                hint=f'If the rows that it needs lie with the row that it judges, list "{name}" '
-                "in trusted_functions.",
-            )
 
 
 def _called_by_policies(context: Context) -> set[str]:

@@ -4,13 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.catalog.queries import SYSTEM_SCHEMAS
-from asyncexec.errors import Option, Phrase, UnsupportedError
+from asyncexec.errors import UnsupportedError
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.sources import SHARD, TableSource
 from asyncexec.planner.pruning import Kept
-from asyncexec.planner.tenants import are_kept_apart
-from asyncexec.sql import quote
 from asyncexec.sql.parse import parse
 from asyncexec.topology.shard import Shard
 
@@ -65,36 +63,6 @@ def check_materialized_views(
                     sqlstate="0A000",
                     hint="Use its _shard to read each shard's rows, or query its tables. "
                     "If every shard has the same rows, list it in `replicated`.",
-                )
-
-
-def check_policies(
-    catalog: Catalog, bound: Bound, shards: Mapping[str, Shard], left_out: Collection[str]
-) -> None:
-    """A shard applies a policy by itself, so the rows that its subqueries need must lie there."""
-    for table in () if are_kept_apart(catalog) else (source.table for source in bound.tables):
-        tests = {
-            f"SELECT FROM {quote.qualified(r.schema, r.name)} WHERE {test}"
-            for r in table.holders
-            for is_for_reads, test in r.policies
-            if (is_for_reads or table.written) and not table.named_shard
-        }
-        for sql in tests:
-            inner = bind(parse(sql, generated=True)[0], catalog, shards, left_out=left_out)
-            if not inner.block.distribution.on_shards:
-                others = ", ".join(dict.fromkeys(s.table.name for s in inner.tables[1:]))
-                raise UnsupportedError(
-                    f'a policy of "{table.name}" reads {others}, '
-                    "and would see only one shard's rows",
-                    sqlstate="0A000",
-                    hint=Phrase(
-                        "Place those tables by the key that the policy joins on, or replicate "
-                        "them. If each shard's own rows are meant, use ",
-                        Option.ISOLATED,
-                        " or ",
-                        Option.ONLY,
-                        ".",
-                    ),
                 )
 
 

@@ -1,6 +1,10 @@
 """A statement whose names are resolved, and what binding it has found out."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from operator import or_
+from typing import NamedTuple
 
 from asyncexec.catalog.catalog import Table
 from asyncexec.planner.logical.block import Block
@@ -11,12 +15,31 @@ from asyncexec.planner.logical.writes import Modify, write_of, writes_in
 _UNBOUND = Block(NO_ROWS, ())
 
 
+class Reached(NamedTuple):
+    """What is used inside functions, and so is named nowhere in the statement."""
+
+    tables: frozenset[Table] = frozenset()
+    views: frozenset[Table] = frozenset()
+    functions: frozenset[str] = frozenset()
+    schemas: frozenset[str] = frozenset()  # of those functions
+    as_the_user: frozenset[Table] = frozenset()  # the tables to which the user's policies apply
+    writes: bool = False
+    uses_the_path: bool = False  # by a function that looks a name up
+    is_hidden: bool = False  # some of it is read with another's privileges
+
+    def __or__(self, other: Reached) -> Reached:
+        return Reached._make(map(or_, self, other))
+
+
 @dataclass
 class Bound:
     block: Block = _UNBOUND
     tables: list[TableSource] = field(default_factory=list)
     views: list[Table] = field(default_factory=list)  # those that were expanded
-    opaque_functions: list[str] = field(default_factory=list)
+    opaque_functions: list[str] = field(default_factory=list)  # they may read a sharded table
+    obstacles: dict[str, str] = field(default_factory=dict)  # why these cannot run on any shard
+    reached: Reached = field(default_factory=Reached)
+    names_one_shard: bool = False  # so that shard's own answer is what was asked for
     unknown_function: bool = False  # it may be newer than the catalog
     volatile: bool = False
     may_write: bool = False  # by a function, if the executor is writable

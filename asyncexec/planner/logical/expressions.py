@@ -58,16 +58,36 @@ class OutputRef(TreeNode):
 
 
 @dataclass(frozen=True, eq=False)
+class Reach(TreeNode):
+    """Rows of a sharded table that a function uses, which must lie on the shard that calls it."""
+
+    PARTS = ("values",)
+
+    source: TableSource  # it is in no FROM, but is pruned as if it were
+    columns: tuple[str, ...]  # in those rows, these equal the caller's `values`
+    values: tuple[Expr, ...]
+
+    @property
+    def only_shards(self) -> tuple[str, ...]:
+        """Those that see the rows, if one relation has them all."""
+        table = self.source.table
+        return (*table.relations,) if len(table.holders) == 1 and not table.unread else ()
+
+
+@dataclass(frozen=True, eq=False)
 class Call(TreeNode):
     """A node that calls a function, and what the catalog says of that."""
 
-    PARTS = ("fields",)
+    PARTS = ("fields", "reaches")
 
     kind: str
     fields: Tree
     volatile: bool = False
     returns_set: bool = False
-    opaque: bool = False  # it may read a table
+    opaque: bool = False  # a user's, which may read a table, a setting or the clock
+    reads_tables: bool = False  # as its body shows
+    writes: bool = False  # likewise
+    reaches: tuple[Reach, ...] = ()
     aggregate_of: Level | None = None
     merges: bool = False  # it is an aggregate of partial results
     by_tenant: bool = False  # it is computed in its row's tenant wherever that can be done

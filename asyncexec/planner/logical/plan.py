@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from asyncexec.planner.logical.distribution import GATHERED, Distribution
-from asyncexec.planner.logical.expressions import Call, ColumnRef
+from asyncexec.planner.logical.distribution import GATHERED, Distribution, Layout
+from asyncexec.planner.logical.expressions import Call, ColumnRef, Reach
 from asyncexec.planner.logical.sources import INPUT, CteName, Source, TableSource, Term
 from asyncexec.planner.logical.tree import Expr, TreeNode, contains, walk
 from asyncexec.values.caching import cached_property
@@ -182,6 +182,8 @@ def computed_beside(rows: Distribution, expressions: object) -> Distribution:
     for node in own_nodes(expressions) if rows.on_shards else ():
         if isinstance(node, Call) and node.volatile:
             rows = rows.varying()
+        elif isinstance(node, Reach) and rows.whole and node.only_shards:
+            rows = rows.join(Distribution(Layout.WHOLE, node.only_shards), "left")
         elif isinstance(node, Subquery):
             rows = node.computed_beside(rows)
     return rows
@@ -199,7 +201,13 @@ def _is_not_nested(node: Expr) -> bool:
 
 
 def _tables(nodes: Iterable[Expr]) -> list[TableSource]:
-    return [*dict.fromkeys(t for node in nodes if isinstance(node, Plan) for t in node.tables)]
+    found: dict[TableSource, None] = {}
+    for node in nodes:
+        if isinstance(node, Plan):
+            found |= dict.fromkeys(node.tables)
+        elif isinstance(node, Reach) and node.only_shards:
+            found[node.source] = None
+    return [*found]
 
 
 def _calls(nodes: Iterable[Expr]) -> list[Call]:

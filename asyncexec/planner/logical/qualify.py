@@ -69,7 +69,7 @@ class _Qualifier:
 
     def _item(self, item: FromItem) -> FromItem:
         if isinstance(item, Join):
-            if item.natural:
+            if item.natural or len(item.using_equalities) < len(item.using):
                 raise _Unclear
             left, right = self._item(item.left), self._item(item.right)
             conditions = transform(item.conditions, self._reference)

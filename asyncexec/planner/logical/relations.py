@@ -18,7 +18,7 @@ from asyncexec.planner.logical.distribution import (
     Layout,
     Link,
 )
-from asyncexec.planner.logical.expressions import Call
+from asyncexec.planner.logical.expressions import Call, Reach
 from asyncexec.planner.logical.plan import (
     Plan,
     Subplan,
@@ -82,15 +82,7 @@ class Scan(Leaf):
         if table.replicated or len(table.holders) == 1:
             repeatable = source.sample is None and not source.varies
             return Distribution(Layout.WHOLE, tuple(table.relations), repeatable=repeatable)
-        keys = [] if SHARD in source.names else [Key(SHARD, (source, SHARD), True)]
-        for name, real in source.real_names.items():
-            if real == table.key:
-                keys.append(Key(table.placement, (source, name), source.is_never_null(name)))
-        links = frozenset(
-            Link(family, tuple((source, n) for n in names), all(map(source.is_never_null, names)))
-            for family, names in source.links
-        )
-        return Distribution(Layout.SPREAD, (*table.holders.values(),), frozenset(keys), links=links)
+        return keys_of(source)
 
     def signature(self) -> Hashable:
         source, table = self.source, self.table
@@ -122,7 +114,8 @@ class FunctionScan(Leaf):
         # It is called once, unless its arguments come from each row of a sharded table.
         sources = (source for source, _ in outer_terms(self))
         once = all(isinstance(s, TableSource) and s.table.replicated for s in sources)
-        return ANYWHERE.varying() if once and is_volatile(self) else ANYWHERE
+        rows = computed_beside(ANYWHERE, [*find(self.fields, Reach)])
+        return rows.varying() if once and is_volatile(self) else rows
 
 
 class Arrays(Leaf):
@@ -232,6 +225,20 @@ class From(Plan):
     @cached_property
     def distribution(self) -> Distribution:
         return join_distribution(self.items, ())
+
+
+def keys_of(source: TableSource) -> Distribution:
+    """Of a sharded table, with the columns that place its rows."""
+    table = source.table
+    keys = [] if SHARD in source.names else [Key(SHARD, (source, SHARD), True)]
+    for name, real in source.real_names.items():
+        if real == table.key:
+            keys.append(Key(table.placement, (source, name), source.is_never_null(name)))
+    links = frozenset(
+        Link(family, tuple((source, n) for n in names), all(map(source.is_never_null, names)))
+        for family, names in source.links
+    )
+    return Distribution(Layout.SPREAD, (*table.holders.values(),), frozenset(keys), links=links)
 
 
 def join_distribution(items: Sequence[FromItem], conditions: Sequence[Expr]) -> Distribution:

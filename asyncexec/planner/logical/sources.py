@@ -57,6 +57,7 @@ class TableSource(Source):
     of_tenants: bool = False  # it is their own, and not one that they share
     sample: Template | None = None
     varies: bool = False  # it is a view whose copies may each give other rows
+    is_implied: bool = False  # a function uses it, and the statement does not name it
     read_whole: bool = False  # so a column that is added changes the answer
     # Columns that hold a parent's key, each with that key. Its equal values are on one shard.
     links: list[tuple[object, tuple[str, ...]]] = field(default_factory=list)

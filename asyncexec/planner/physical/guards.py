@@ -21,7 +21,7 @@ from asyncexec.nodes.append import Append
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.select import Select
-from asyncexec.planner.logical.bound import Bound
+from asyncexec.planner.logical.bound import Bound, Reached
 from asyncexec.planner.logical.expressions import Call, ColumnRef, parsed_nodes
 from asyncexec.planner.logical.operators import Aggregate, Distinct, Project
 from asyncexec.planner.logical.relations import FunctionScan
@@ -101,13 +101,23 @@ class Assumptions:
             for table in dict.fromkeys(source.relies_on_keys_of)
             if not source.table.vacant
         )
+        self._unnamed: set[Relation] = set()  # the user may not be allowed to look their names up
         self._guarded: set[str] = set()
         self.draws = Draws()
 
-    def add(self, tables: Iterable[Table], functions: Iterable[str]) -> None:
-        """Those that the statement reaches without naming them."""
-        self._uses += (_Use(table, frozenset()) for table in tables)
-        self._functions.update(functions)
+    def add(self, reached: Reached) -> None:
+        """What the statement uses without naming it."""
+        tables = sorted(reached.tables, key=lambda table: table.name)
+        with_parents = bool(self._catalog.options.placements)
+        self._uses += (_Use(t, None, keys=True, foreign_keys=with_parents) for t in tables)
+        self._uses += (
+            _Use(v, None, expanded=True) for v in sorted(reached.views, key=lambda v: v.name)
+        )
+        self._functions |= reached.functions
+        self._schemas |= reached.schemas
+        named = (*(s.table for s in self._bound.tables if not s.is_implied), *self._bound.views)
+        self._unnamed = {r for table in (*tables, *reached.views) for r in table.holders}
+        self._unnamed.difference_update(*(table.holders for table in named if self._unnamed))
 
     def guard(self, shards: Sequence[Shard], *, lock: str | None = None) -> Guard | None:
         """For a statement that runs for these shards of one database."""
@@ -201,7 +211,10 @@ class Assumptions:
             return
         relations = [*seen_by]
         oids = ", ".join(
-            f"{quote.literal(quote.qualified(r.schema, r.name))}::regclass" for r in relations
+            f"'{r.oid}'::regclass"
+            if r in self._unnamed
+            else f"{quote.literal(quote.qualified(r.schema, r.name))}::regclass"
+            for r in relations
         )
 
         def check(fact: Fact) -> Check:
@@ -209,6 +222,8 @@ class Assumptions:
             return Check(fact, (oids,), expected, fact in _OF_A_TABLE)
 
         yield check(facts.KIND)
+        if not self._unnamed.isdisjoint(relations):
+            yield check(facts.NAMESAKE)._replace(by_table=True)
         # Nothing can hide a tenant's own table, and other tenants' are of no concern to it.
         if any(relation.schema != shard.schema for relation, shard in seen_by.items()):
             later = self._catalog.database(shards[0]).search_path[1:]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from asyncexec.nodes.base import Node, note_estimate
+from asyncexec.planner.checks.functions import check_calls
 from asyncexec.planner.context import Context
 from asyncexec.planner.feedback import Probe
 from asyncexec.planner.logical.plan import Subplan
-from asyncexec.planner.logical.subplans import Exchange
+from asyncexec.planner.logical.subplans import Exchange, Remote
 from asyncexec.planner.physical.scans import ScanFactory
 from asyncexec.planner.physical.shared_nodes import SharedNodes
 
@@ -30,6 +31,8 @@ class PhysicalPlanner:
 
     def build(self, subplan: Subplan) -> Node:
         if subplan not in self._built:
+            if isinstance(subplan, Remote):
+                check_calls(self.context, subplan)
             node = self._built[subplan] = self._builders[type(subplan)](self, subplan)
             if subplan.estimated_rows is not None:
                 note_estimate(node, subplan.estimated_rows)

@@ -37,10 +37,11 @@ async def gather_rows(context: Context, block: Block, rows: Distribution) -> Spl
         return context.isolated and (reads_shards(node) or tenants.reads_tenants(node))
 
     def in_a_tenant(node: Expr) -> bool:
-        """Whether the row's own tenant must compute it, and can."""
+        """Whether the row's own tenant or shard must compute it, and can."""
         if kind_of(node) not in _VALUES and not isinstance(node, SubLink):
             return False
         by_tenant = any(isinstance(n, Call | SubLink) and n.by_tenant for n in walk(node))
+        by_tenant |= any(call.reaches for call in own_calls(node))
         if not (by_tenant or reads_tables(node)) or any(c.spans_rows for c in own_calls(node)):
             return False
         return context.isolated or computed_beside(rows, node).on_shards
@@ -48,7 +49,7 @@ async def gather_rows(context: Context, block: Block, rows: Distribution) -> Spl
     def rewrite(node: Expr, per_row: bool = grouping is None) -> Expr | None:
         if isinstance(node, ColumnRef) and node.source in own:
             return input_column(outputs.position(node))
-        if not context.bound.tenants or isinstance(node, Plan):
+        if not (context.bound.tenants or context.bound.opaque_functions) or isinstance(node, Plan):
             return None
         if isinstance(node, Call) and node.aggregate_of is block.level:
             return transform_parts(node, partial(rewrite, per_row=True))
