@@ -153,20 +153,19 @@ async def test_a_function_that_begins_to_read_a_table(fleet):
     await shards.agree(sql)
     replace = "CREATE OR REPLACE FUNCTION f(int) RETURNS int {} LANGUAGE sql RETURN {}"
     await shards.migrate(replace.format("STABLE", "(SELECT max(a) FROM t)"))
-    with pytest.raises(asyncexec.UnsupportedError, match="may read a table"):
-        await shards.executor.run(sql)
+    await shards.agree(sql)
     await shards.migrate(replace.format("IMMUTABLE", "3"))
     await shards.agree(sql)
 
 
-async def test_a_function_that_reads_a_table_is_refused_however_it_is_called(fleet):
+async def test_a_function_that_reads_a_table_is_noticed_however_it_is_called(fleet):
     shards = await fleet(
         T + """CREATE FUNCTION total(t) RETURNS int8 STABLE LANGUAGE sql AS 'SELECT count(*) FROM t';
                CREATE OPERATOR ### (rightarg = t, function = total)"""
     )  # fmt: skip
-    for value in ("total(t)", "t.total", "### t"):
-        with pytest.raises(asyncexec.UnsupportedError, match="may read a table"):
-            await shards.executor.run(f"SELECT {value} FROM t")
+    await shards.agree("SELECT total(t), t.total FROM t")
+    with pytest.raises(asyncexec.UnsupportedError, match="reads the sharded table"):
+        await shards.executor.run("SELECT ### t FROM t")
 
 
 async def test_a_not_null_that_older_rows_need_not_meet(fleet):
