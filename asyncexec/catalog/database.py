@@ -80,8 +80,9 @@ class Relation:
     indexes: int = 0  # likewise
     fingerprints: Mapping[Fact, int] = field(default_factory=dict)
     foreign_keys: ForeignKeys = field(default_factory=ForeignKeys)
-    # These two are read only by an executor that may write.
+    # These are read only by an executor that may write.
     inserts: Inserts = field(default_factory=Inserts)
+    unique_keys: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by index, its columns
     hooks: Sequence[list[Any]] | None = None  # what a write sets off, for `effects.read_hooks`
 
 
@@ -289,6 +290,7 @@ def _relations(
                 indexes=row["locks"][1],
                 fingerprints=dict(zip(facts, row["fingerprints"], strict=True)),
                 inserts=read_inserts(row["inserts"]) if row["inserts"] else Inserts(),
+                unique_keys=row["unique_keys"] or {},
                 hooks=row["hooks"],
                 foreign_keys=read_foreign_keys(row["foreign_keys"]),
             )

@@ -164,6 +164,19 @@ class ReachableCode:
             return True
         return not code.inserted.isdisjoint(names) or key in self._changed_columns()
 
+    def may_write_key(
+        self, names: Collection[str], columns: Collection[str], fresh: Collection[str]
+    ) -> bool:
+        """Whether it may give a row a key of these `columns`, with no default in a `fresh` one."""
+        code, changed = self.code, self._changed_columns()
+        if code.dynamic or code.replaces_row or self._rewritten or changed & {*columns}:
+            return True
+        given = {column for table, column in code.filled if table in names}
+        return not code.inserted.isdisjoint(names) and ("*" in given or given >= {*fresh})
+
+    def cascades_to(self, names: Collection[str]) -> bool:
+        return any(action.table in names for action in self._actions)
+
     def _changed_columns(self) -> set[str]:
         changed, count = set(self.code.assigned), -1
         while count < len(changed):

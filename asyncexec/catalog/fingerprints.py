@@ -2,7 +2,7 @@
 
 Each is a sum of hashes over some rows of a system catalog. Sums add up, so one number stands for a
 thousand tenants. They hash what a plan can depend on, and not a row's version, so VACUUM, TRUNCATE
-or a new index changes none.
+or a plain index changes none.
 """
 
 from __future__ import annotations
@@ -70,12 +70,14 @@ QUERY = Fact(
 DEFAULTS = Fact("pg_catalog.pg_attrdef", "adrelid IN ({})", hash_of("adnum, oid"))
 # Foreign keys and deferrable constraints are triggers too.
 TRIGGERS = Fact("pg_catalog.pg_trigger", "tgrelid IN ({})", _TRIGGER)
-CHILDRENS_TRIGGERS = TRIGGERS._replace(
-    where="""tgrelid = ANY (ARRAY(WITH RECURSIVE child(oid) AS (
-        SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent IN ({}) UNION ALL
-        SELECT inhrelid FROM pg_catalog.pg_inherits JOIN child ON inhparent = child.oid
-    ) TABLE child))"""
-)
+CHILDREN = """ARRAY(WITH RECURSIVE child(oid) AS (
+    SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent IN ({}) UNION ALL
+    SELECT inhrelid FROM pg_catalog.pg_inherits JOIN child ON inhparent = child.oid
+) TABLE child)"""
+CHILDRENS_TRIGGERS = TRIGGERS._replace(where=f"tgrelid = ANY ({CHILDREN})")
+_IS_UNIQUE = "(indisunique OR indisexclusion) AND indisready"
+UNIQUE = Fact("pg_catalog.pg_index", f"indrelid IN ({{}}) AND {_IS_UNIQUE}", hash_of("indexrelid"))
+CHILDRENS_UNIQUE = UNIQUE._replace(where=f"indrelid = ANY ({CHILDREN}) AND {_IS_UNIQUE}")
 RULES = Fact("pg_catalog.pg_rewrite", "ev_class IN ({})", hash_of("oid, ev_type"))
 # The user's functions in its defaults, constraints and triggers' conditions.
 CALLS = Fact(
@@ -141,4 +143,6 @@ OF_WRITTEN_RELATIONS = {
     CHILDRENS_TRIGGERS: "own.relhassubclass",
     RULES: "own.relhasrules",
     CALLS: "true",
+    UNIQUE: "true",
+    CHILDRENS_UNIQUE: "own.relhassubclass",
 }

@@ -85,6 +85,15 @@ WITH RECURSIVE part(oid) AS (
     SELECT inhrelid FROM pg_catalog.pg_inherits JOIN part ON inhparent = part.oid)
 SELECT ARRAY[count(*), sum((SELECT count(*) FROM pg_catalog.pg_index WHERE indrelid = part.oid))]
 FROM part)"""
+# Those of its children too, each with the columns that it compares plainly.
+_UNIQUE_KEYS = f"""(
+SELECT pg_catalog.json_object_agg(
+    (SELECT relname FROM pg_catalog.pg_class WHERE oid = indexrelid), ARRAY(
+    SELECT attname FROM pg_catalog.generate_series(0, indnkeyatts - 1) AS n
+    JOIN pg_catalog.pg_attribute ON (attrelid, attnum) = (indrelid, indkey[n])
+    WHERE NOT indisexclusion))
+FROM pg_catalog.pg_index WHERE (indisunique OR indisexclusion) AND indrelid = ANY (
+    c.oid || CASE WHEN c.relhassubclass THEN {fingerprints.CHILDREN.format("c.oid")} END))"""
 # The query of a tenant's view leaves out that tenant's schema, and names every other.
 _QUERY = f"""CASE WHEN r.oid IS NOT NULL AND n.nspname NOT IN {SYSTEM_SCHEMAS} THEN
     CASE WHEN pg_catalog.set_config('search_path', CASE WHEN n.nspname = ANY ($2::text[])
@@ -137,6 +146,7 @@ SELECT pg_catalog.json_build_object(
     'viewer', CASE WHEN c.relrowsecurity THEN
         CASE WHEN pg_catalog.row_security_active(c.oid) THEN CURRENT_USER END END,
     'policies', CASE WHEN c.relrowsecurity THEN {_POLICIES} END,
+    'unique_keys', {_UNIQUE_KEYS if writable and with_parents else "NULL"},
     'inserts', {INSERTS if writable else "NULL"}, 'hooks', {effects.HOOKS if writable else "NULL"})
 FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace

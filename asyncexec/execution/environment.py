@@ -35,7 +35,7 @@ class Environment:
 
     def shard_of(self, use: ShardUse) -> Shard:
         evaluates = use.planned and use.shard in self.evaluators
-        return find_shard(self.evaluators if evaluates else self.shards, use.shard)
+        return use.beyond or find_shard(self.evaluators if evaluates else self.shards, use.shard)
 
     def pools(self) -> Iterator[Pool]:
         return (shard.pool for shard in self.shards.values())

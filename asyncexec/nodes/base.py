@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.nodes.scope import Scope
+from asyncexec.topology.shard import Shard
 from asyncexec.values.batch import Batch
 from asyncexec.values.export import exported
 from asyncexec.values.types import Columns
@@ -77,6 +78,7 @@ class ShardUse:
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
     copies: bool = False  # it only inserts rows that it reads there
+    beyond: Shard | None = None  # its shard, which it reaches even if `only` leaves that out
 
     may_write: bool = field(init=False)  # or keep locks on rows
     takes_locks: bool = field(init=False)  # for which it must run on the primary

@@ -24,6 +24,7 @@ from asyncexec.planner.logical.expressions import (
 from asyncexec.planner.logical.sources import SHARD, Source, TableSource
 from asyncexec.planner.logical.tree import Expr
 from asyncexec.planner.logical.writes import Insert
+from asyncexec.planner.spanning_keys import may_update_elsewhere
 from asyncexec.runtime.time_slices import paced
 from asyncexec.sql.lifted import LiftedList
 from asyncexec.sql.tree import strings
@@ -52,6 +53,10 @@ class Pruner:
         self._arrivals = {write.arrivals for write in writes}
         self._filled = self._arrivals | {
             w.target for w in writes if isinstance(w, Insert) and w.source
+        }
+        # Which shard has the row that ON CONFLICT updates is found out only as it runs.
+        self._unpruned = {
+            w.target for w in writes if isinstance(w, Insert) and may_update_elsewhere(catalog, w)
         }
         if catalog.options.runs_per_tenant:
             self._tests = [self._for_tenant(source) for source in bound.tables]
@@ -84,6 +89,8 @@ class Pruner:
         return partial(_with_holders, source.table, test) if test and shared else test
 
     def _for_table(self, source: TableSource, seen: frozenset[Source]) -> Test | None:
+        if source in self._unpruned:
+            return None
         seen |= {source}
         test = _all_of(
             [

@@ -282,7 +282,7 @@ class Scan:
             guard = Guard.against_rewrites(tables)
             steps += guard.steps(transaction.connection.kept_guards, alone=False)
         if spec.first:
-            questions = [Step(messages.command(spec.first)), *questions]
+            questions = [Step(messages.command(spec.first, spec.first_args)), *questions]
         bind, start = statement.bind(portal, values), messages.describe_portal(portal)
         if spec.witness is not None and statement.returns_rows:
             # A marker may replace the unnamed statement, which the last question may have parsed.
@@ -372,7 +372,7 @@ class Scan:
         repeatable &= not (self._lease.mode.writable and (steps[-1].sink is not None))
         # Each of many shards may fail, and would have all the requests behind it sent again.
         repeatable &= not (self._spec.drains and self._transaction.failures > 1)
-        self._transaction.may_hold_session_locks |= self._spec.volatile
+        self._transaction.may_hold_session_locks |= self._spec.volatile or bool(self._spec.first)
         request = await self._transaction.send(
             steps,
             last=last,

@@ -56,6 +56,7 @@ class ScanSpec:
     known: Description | None = None  # which saves asking the server, and which it must confirm
     not_before: float = 0.0  # a statement that was prepared earlier may have read its names wrongly
     first: str = ""  # SQL to run just ahead of it, in the same request
+    first_args: Sequence[bytes] = ()  # as text
     guard: Guard | None = None
     witness: Witness | None = None
     on_notice: OnNotice | None = None

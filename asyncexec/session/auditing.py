@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from asyncexec.execution.audit.audit import Audit, is_needed
 from asyncexec.execution.requirements import requirements_of
+from asyncexec.execution.unique.nodes import CheckUnique, KeysChecked
+from asyncexec.execution.unique.state import KeyState
 from asyncexec.nodes import ForeignScan, Node
 from asyncexec.nodes.base import walk
 from asyncexec.nodes.planned_scan import PlannedScan
@@ -58,7 +60,9 @@ async def audited(
         if await calls_a_writer(context, code, [shards[scan.shard] for scan in queries]):
             causes.append(Cause(code, planned=not unplanned, reaches_copies=bool(unplanned)))
     if not (causes or open_ended):
-        return plan
+        has_keys = any(isinstance(node, CheckUnique) for node in nodes)
+        state = context.block.audit.keys if context.block else KeyState()
+        return KeysChecked(plan, state) if has_keys else plan
     written = [shards[scan.shard] for scan in scans] if causes else []
     # Nothing is known of the statements that a user's node makes up.
     cause = Cause.of([*causes, *[Cause(Code(dynamic=True))] * open_ended])

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from asyncexec.errors import PlanError
 from asyncexec.execution.audit.deferred import FIRE_DEFERRED
+from asyncexec.execution.unique.keys import UniqueKey
+from asyncexec.execution.unique.nodes import KeysChecked
 from asyncexec.nodes import Append, ForeignScan
 from asyncexec.postgres.protocol import messages
 from asyncexec.runtime.tasks import together
@@ -37,11 +39,20 @@ async def set_constraints(context: StatementContext, command: Command) -> None:
             for shard, names in (await _holders(context, command.constraints)).items()
         ]
         await _run(context, scans)
-        return
-    sql = f"SET CONSTRAINTS ALL {mode}"
-    if not command.deferred:
-        await _check_what_is_pending(context._replace(only=None), block, sql)
-    block.replay.direct("constraints", messages.command(sql))
+    else:
+        sql = f"SET CONSTRAINTS ALL {mode}"
+        if not command.deferred:
+            await _check_what_is_pending(context._replace(only=None), block, sql)
+        block.replay.direct("constraints", messages.command(sql))
+    keys = block.audit.keys
+    keys.set_constraints([path[-1] for path in command.constraints], deferred=command.deferred)
+
+    def is_due(key: UniqueKey) -> bool:
+        return key.first.deferrable and not keys.is_deferred(key)
+
+    if any(is_due(key) for pending in keys.pending for key in pending.chosen):
+        statement = Statement(KeysChecked(None, keys, is_due), context.only)
+        await Portal(Planning(context, statement, ())).collect()
 
 
 async def _check_what_is_pending(

@@ -47,6 +47,7 @@ class Code:
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     inserted: set[str] = field(default_factory=set)
+    filled: set[tuple[str, str]] = field(default_factory=set)  # by INSERT; the column may be "*"
     altered: set[str] = field(default_factory=set)
     refilled: set[str] = field(default_factory=set)  # altered so that rows or values are new
     created: set[str] = field(default_factory=set)
@@ -218,12 +219,23 @@ def _note_relation(code: Code, words: _Words, lead: int, at: int, verb: str) -> 
         (code.altered if verb == "alter" else code.dropped).add(name)
     elif word in ("into", "copy"):
         code.inserted.add(name)
+        code.filled.update((name, column) for column in _listed_columns(words, at + 1))
         code.written.add(name)
     elif word in ("update", "truncate") or before in ("delete", "truncate"):
         code.written.add(name)
         code.read.update([name] * words.learns_from_writes)
     elif word in ("from", "join", "using", "table"):
         code.read.add(name)
+
+
+def _listed_columns(words: _Words, at: int) -> Iterator[str]:
+    """Of an INSERT whose table's name ends before `at`."""
+    at += 2 * (words[at] == "as")
+    if words[at] != "(" or words[at + 1] in ("select", "values", "with", "table", "("):
+        yield from ["*"] * (words[at] != "default")
+        return
+    while words[at := at + 1] not in (")", ""):
+        yield from filter(None, [words.name(at)])
 
 
 def _set_columns(words: _Words) -> Iterator[str]:

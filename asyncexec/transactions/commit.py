@@ -98,13 +98,16 @@ class Commit:
                 )
         self._check()
         used = [one for one in self._all if one.transaction.answered and one.transaction.is_open]
-        if len(used) > 1 and used[0].lease.mode.isolation == "serializable":
+        is_serializable = any(one.lease.mode.isolation == "serializable" for one in used)
+        if len(used) > 1 and is_serializable:
             writers = await self._take_tickets(used, writers)
         if self._atomic and len(writers) > 1:
             await self._in_two_phases(writers)
         else:
             await self._plainly(writers)
         readers = [one for one in self._all if one not in writers and one.transaction.is_open]
+        if writers:  # one that has nothing to keep is rolled back later, and nobody waits for that
+            readers = [one for one in readers if one.transaction.effects or is_serializable]
         for failure in await together(self._end(one, "COMMIT") for one in readers):
             if failure and failure.sqlstate == _NOT_SERIALIZABLE and not writers:
                 raise failure

@@ -14,7 +14,7 @@ from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol import messages
 from asyncexec.postgres.protocol.pipeline import Step
 from asyncexec.runtime.tasks import Tasks, together
-from asyncexec.transactions import decisions, own_schema
+from asyncexec.transactions import decisions, key_finder, own_schema
 from asyncexec.transactions.gate import CREATING, LOCK_CLASS
 from asyncexec.transactions.internal import autocommit
 from asyncexec.transactions.own_schema import DECISIONS
@@ -65,9 +65,11 @@ async def set_up(
     async def one(pool: Pool) -> list[Change]:
         async with autocommit(pool, shards[pool], tasks) as connection:
             opening = [_BEGIN, *([decisions.as_role(role)] if role else ())]
-            found = Step(_ASK)
-            await connection.begin([*map(Step, opening + [_TAKE_A_TURN] * (not dry_run)), found])
-            wanted = [*_statements(found.rows)]
+            found, owners = Step(_ASK), Step(messages.command(key_finder.ASK_OWNERS))
+            opening += [_TAKE_A_TURN] * (not dry_run)
+            await connection.begin([*map(Step, opening), found, owners])
+            finders = [sql for row in owners.rows for sql in key_finder.creation(row)]
+            wanted = [*_statements(found.rows, needs_schema=bool(finders)), *finders]
             payloads = [] if dry_run else map(messages.command, wanted)
             await connection.send([*map(Step, payloads), Step(_COMMIT)])
         return [Change(shards[pool], sql) for sql in wanted]
@@ -76,13 +78,15 @@ async def set_up(
     return [change for own in await together(map(one, in_order)) for change in own]
 
 
-def _statements(rows: Sequence[Sequence[str | None]]) -> Iterator[str]:
+def _statements(rows: Sequence[Sequence[str | None]], *, needs_schema: bool) -> Iterator[str]:
     has_schema, has_decisions, has_ledger, usable, readable, published = (
         value == "t" for value in rows[0][:6]
     )
-    if published:  # its subscribers would need the tables too
-        return
     create_ledger, grant_usage, grant_reading = own_schema.CREATE_LEDGER
+    if published:  # its subscribers would need the tables too
+        if needs_schema:
+            yield from [own_schema.CREATE_SCHEMA] * (not has_schema) + [grant_usage] * (not usable)
+        return
     needed = {
         own_schema.CREATE_SCHEMA: has_schema,
         own_schema.CREATE_DECISIONS: has_decisions,

@@ -53,6 +53,7 @@ class Placement:
     by_shard: Mapping[str, Sequence[object]] = field(default_factory=dict)  # bounds or values
     encoding: str | None = None  # in which text keys are hashed, if not in the shards' own
     follows: Mapping[str, str] = field(default_factory=dict)  # by table, its one parent to ask
+    unique: frozenset[str] = frozenset()  # "table.column" or "table.constraint", never repeated
 
     def shard_names(self, configured: Sequence[str]) -> Sequence[str]:
         """The shards on which it puts its tables."""

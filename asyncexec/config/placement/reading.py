@@ -24,11 +24,23 @@ def read_placements(value: object) -> tuple[Placement, ...]:
 
 
 def _read_placement(value: object) -> Placement:
-    optional = ["method", "shards", "bounds", "values", "encoding", "follows"]
+    optional = ["method", "shards", "bounds", "values", "encoding", "follows", "unique"]
     fields = dict(keyed("a placement", value, ["keys"], optional))
     with under_key("follows"):
         follows = _read_follows(fields.pop("follows", {}))
-    return replace(_read_keys_and_method(fields), follows=follows)
+    with under_key("unique"):
+        unique = _read_unique(fields.pop("unique", ()))
+    return replace(_read_keys_and_method(fields), follows=follows, unique=unique)
+
+
+def _read_unique(value: object) -> frozenset[str]:
+    promises = names("a placement's unique", value)
+    for promise in promises:
+        if not all(promise.rpartition(".")):
+            raise ConfigurationError(
+                f'a placement\'s unique has "{promise}", which is not of the form "table.column"'
+            )
+    return frozenset(promises)
 
 
 def _read_follows(value: object) -> dict[str, str]:

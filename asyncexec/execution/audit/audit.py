@@ -15,6 +15,7 @@ from asyncexec.errors import ShardUnavailable, UnsupportedError
 from asyncexec.execution.audit.asking import Asker, answers, batches_of
 from asyncexec.execution.audit.copies import Copies
 from asyncexec.execution.audit.deferred import FIRE_DEFERRED
+from asyncexec.execution.audit.keys import WrittenKeys
 from asyncexec.execution.audit.ledger import Change, Layout, Ledger
 from asyncexec.execution.audit.mend import catch_up
 from asyncexec.execution.audit.placed import PlacedRows
@@ -22,6 +23,10 @@ from asyncexec.execution.environment import Environment
 from asyncexec.execution.query import Query
 from asyncexec.execution.query_state import QueryState
 from asyncexec.execution.scope import QueryScope, finish_writes
+from asyncexec.execution.unique.check import KeyCheck
+from asyncexec.execution.unique.keys import UniqueKey, keys_span_shards
+from asyncexec.execution.unique.nodes import KeysChecked
+from asyncexec.execution.unique.state import KeyState
 from asyncexec.nodes.base import Input, Node, Operator, ShardUse, column_names
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.scope import Scope
@@ -40,7 +45,7 @@ from asyncexec.values.batch import Batch
 
 
 class NeedsEveryCopy(UnsupportedError):
-    """A statement that ran on its shard alone has changed a replicated table."""
+    """A statement that ran on its shard alone has changed what they have in common."""
 
 
 def is_needed(shards: Shards) -> bool:
@@ -120,18 +125,19 @@ class Audit:
         self.copies: defaultdict[str, Copies] = defaultdict(Copies)
         self.unrouted: dict[tuple[Pool, int], tuple[Change, float]] = {}
         self.environment: Environment | None = None
+        self.keys = KeyState()
 
     def copy(self) -> Audit:
         """As it now stands, for a savepoint."""
         other = copy(self)
         other.reached, other.written = {**self.reached}, {**self.written}
         other.copies = defaultdict(Copies, {name: one.copy() for name, one in self.copies.items()})
-        other.unrouted = {**self.unrouted}
+        other.unrouted, other.keys = {**self.unrouted}, copy(self.keys)
         return other
 
     def of(
         self, steps: Sequence[tuple[Node, Cause]], shards: Collection[Shard], *, alone: bool = False
-    ) -> Audited:
+    ) -> KeysChecked:
         """`shards` are those on which the steps may write."""
         layout = Layout(self.shards.by_name, self.shards.options)
         self.reached |= {shard.name: shard for shard in shards}
@@ -141,22 +147,31 @@ class Audit:
             for pool, shard in {shard.pool: shard for shard in shards}.items()
             if pool in layout.pools
         ]
-        return Audited(steps, openings, self, alone)
+        reshaped = {n for _, cause in steps for n in cause.code.altered | cause.code.dropped}
+
+        def is_due(key: UniqueKey) -> bool:
+            """Its table may not be the same afterwards."""
+            return not (self.keys.is_deferred(key) and reshaped.isdisjoint(key.first.holder.path))
+
+        plan = Audited(steps, openings, self, alone)
+        first = is_due if flags and self.keys.pending else None
+        return KeysChecked(plan, self.keys, first, last=not steps)
 
     def before_commit(
         self, transaction: GlobalTransaction, timeout: float | None, settings: SessionSettings
     ) -> Query | None:
         """The last query of a user's transaction, if it needs one."""
         doubts = any(copies.in_doubt for copies in self.copies.values())
-        if self.environment is None or not (self.defers or doubts or self.unrouted):
+        audits = self.environment is not None and (self.defers or doubts or self.unrouted)
+        environment = self.environment or self.keys.environment
+        if environment is None or not (audits or self.keys.pending):
             return None
         written = {shard.name: shard for shard in self.written.values()}
         shards = self.shards.by_name | written
-        environment = replace(self.environment, shards=shards, settings=settings)
+        environment = replace(environment, shards=shards, settings=settings)
         deadline = None if timeout is None else Deadline(timeout)
-        return Query(
-            self.of((), written.values()), environment, deadline=deadline, transaction=transaction
-        )
+        plan = self.of((), written.values()) if audits else KeysChecked(None, self.keys, last=True)
+        return Query(plan, environment, deadline=deadline, transaction=transaction)
 
 
 class _Run:
@@ -175,6 +190,8 @@ class _Run:
         self._asker = Asker(query, self._written, self._layout.shards)
         self._ledgers = {shard.pool: ledger for shard, ledger in opened.items()}
         self._migrates = False
+        self._keyed: list[Change] = []
+        self._causes: list[Cause] = []
         self._reaches: dict[Pool, ReachableCode] = {}
         audit.first_ledgers = self._ledgers | audit.first_ledgers
         audit.environment = query.environment
@@ -211,6 +228,9 @@ class _Run:
         read = await together(self._changes(pool, fires=last) for pool in self._written)
         placed, replicated = list[Change](), defaultdict[str, list[Change]](list)
         every = [change for changes in read for change in changes]
+        self._keyed += (change for change in every if change.entry.unique_indexes)
+        self._causes.append(cause)
+        every = [change for change in every if change.entry.declared]
         touched = {name for change in every for name in change.entry.names}
         for change in every:
             if change.entry.declared not in self._layout.placements:
@@ -220,6 +240,8 @@ class _Run:
         for declared, changes in replicated.items():
             await self._check_copies(declared, changes, cause, touched)
         await self._check_placed([(c, self._versions(c)) for c in placed], cause, last=False)
+        if self._keyed and not more and keys_span_shards(audit.catalog):
+            await self._note_keys()
         if last:
             self._reaches.clear()
             await self._check_placed([*audit.unrouted.values()], audit.so_far, last=True)
@@ -273,6 +295,22 @@ class _Run:
                 await rows.check(may_have_moved)
 
         await together(map(check, by_pool))
+
+    async def _note_keys(self) -> None:
+        """Once all its steps have run, since a later one may change what an earlier has written."""
+        cause = Cause.of(self._causes)
+        if self._alone and any(change.new_indexes for change in self._keyed):
+            raise NeedsEveryCopy("a unique index is checked on all the shards together")
+        self._reaches.clear()
+        written = WrittenKeys(
+            self._asker, self._layout, self._audit.catalog, KeyCheck.of_query(self._query)
+        )
+        current = [c for c in self._keyed if c.entry.oid in self._ledgers[c.pool].entries]
+        await written.note(
+            [(change, self._versions(change)) for change in current],
+            cause,
+            partial(self._reach, cause=cause),
+        )
 
     async def _check_copies(
         self, declared: str, changes: Sequence[Change], cause: Cause, touched: set[str]

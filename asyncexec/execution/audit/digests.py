@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from asyncexec.execution.audit.ledger import HeldTable, is_own
+from asyncexec.execution.audit.ledger import HeldTable
+from asyncexec.postgres.own_rows import is_own
 from asyncexec.sql import quote
 
 _HASH = """('x' || pg_catalog.encode(pg_catalog.substr(pg_catalog.sha256(

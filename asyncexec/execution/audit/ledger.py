@@ -11,26 +11,11 @@ from asyncexec.config.options import Options
 from asyncexec.errors import ShardError
 from asyncexec.execution.audit.asking import Asker, question
 from asyncexec.nodes.planned_scan import PlannedScan
+from asyncexec.postgres.own_rows import OWN_XID, is_own
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.topology.shard import Shard
-
-_TOP = "(SELECT pg_catalog.pg_current_xact_id_if_assigned()::text::int8)"
-_XMAX = "(SELECT pg_catalog.pg_snapshot_xmax(pg_catalog.pg_current_snapshot())::text::int8)"
-
-
-def is_own(xmin: str) -> str:
-    """SQL for whether this transaction, or one of its subtransactions, wrote a visible row.
-
-    A frozen row may show any id, and asking about one that is yet to come is an error.
-    """
-    xid = f"({_TOP} + (({xmin}::text::int8 - {_TOP}) & 4294967295))"
-    return f"""coalesce(CASE WHEN pg_catalog.age({xmin}) > 0 THEN false
-    WHEN {xmin} = (SELECT pg_catalog.pg_current_xact_id_if_assigned()::xid) THEN true
-    WHEN {xid} >= {_XMAX} THEN {xid} < greatest({_TOP}, {_XMAX}) + 16777216
-    ELSE pg_catalog.pg_xact_status({xid}::text::xid8) = 'in progress' END, false)"""
-
 
 # The relations that the declared names $1, with the keys $2, mean to the shards of this database:
 # the tenants $3, and a shard with no schema if the flags $4 have 'plain'. A tenant uses the
@@ -56,8 +41,17 @@ _ROOTS = r"""roots AS (
 _COUNTING = "pg_catalog.current_setting('track_counts')::bool"
 # The counters may still include earlier transactions, so only their growth tells anything.
 _LEDGER = f"""
-WITH RECURSIVE {_ROOTS}, family AS (
+WITH RECURSIVE {_ROOTS}, anchored(oid) AS (
+    SELECT oid FROM roots WHERE key <> '' UNION
+    SELECT conrelid FROM anchored JOIN pg_catalog.pg_trigger ON tgrelid = anchored.oid
+    JOIN pg_catalog.pg_constraint k ON k.oid = tgconstraint AND confrelid = anchored.oid
+), family AS (
     SELECT oid AS member, ARRAY[relname] AS names, * FROM roots
+    UNION ALL
+    SELECT oid, ARRAY[relname], '', NULL, oid,
+        (SELECT nspname FROM pg_catalog.pg_namespace n WHERE n.oid = relnamespace), relname
+    FROM anchored JOIN pg_catalog.pg_class USING (oid)
+    WHERE NOT relispartition AND oid NOT IN (SELECT oid FROM roots)
     UNION ALL
     SELECT inhrelid, names || (SELECT relname FROM pg_catalog.pg_class WHERE oid = inhrelid),
         declared, key, oid, nspname, relname
@@ -76,13 +70,26 @@ SELECT pg_catalog.json_build_array(
          FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attname = f.key
              OR attrelid = c.oid AND f.key = '' AND atthasmissing),
         pg_catalog.row_security_active(f.oid) OR pg_catalog.row_security_active(c.oid),
+        ARRAY(SELECT indexrelid::int8 FROM pg_catalog.pg_index
+              WHERE indrelid = c.oid AND f.key IS DISTINCT FROM ''
+                AND (indisexclusion OR indisunique AND NOT EXISTS (
+                  SELECT FROM pg_catalog.pg_attribute WHERE (attrelid, attname) = (c.oid, f.key)
+                     AND attnum = ANY ((indkey::int2[])[0 : indnkeyatts - 1])))),
+        (SELECT coalesce(pg_catalog.json_agg(columns), '[]') FROM (
+            SELECT ARRAY[f.key] WHERE f.key <> '' UNION ALL
+            SELECT ARRAY(SELECT attname::text FROM pg_catalog.pg_attribute
+                         WHERE attrelid = conrelid AND attnum = ANY (conkey))
+            FROM pg_catalog.pg_constraint
+            WHERE conrelid = f.oid AND convalidated AND confrelid <> conrelid
+              AND confrelid IN (TABLE anchored)) AS ties(columns)),
+        pg_catalog.pg_table_is_visible(f.oid),
         s.counts, s.altered, s.held) ORDER BY pg_catalog.cardinality(f.names) DESC)
      FROM family f JOIN pg_catalog.pg_class c ON c.oid = f.member AND c.relkind = 'r', LATERAL (
         SELECT ARRAY[pg_catalog.pg_stat_get_xact_tuples_inserted(c.oid),
                      pg_catalog.pg_stat_get_xact_tuples_updated(c.oid),
                      pg_catalog.pg_stat_get_xact_tuples_deleted(c.oid)],
             {is_own("c.xmin")},
-            CASE WHEN {_TOP} IS NOT NULL AND ('locks' = ANY ($4::text[]) OR NOT {_COUNTING})
+            CASE WHEN {OWN_XID} IS NOT NULL AND ('locks' = ANY ($4::text[]) OR NOT {_COUNTING})
             THEN c.oid IN (SELECT relation FROM pg_catalog.pg_locks WHERE relation IS NOT NULL
                            AND pid = pg_catalog.pg_backend_pid() AND mode LIKE '%Exclusive%')
             ELSE false END
@@ -116,19 +123,29 @@ class Counts(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A relation that holds rows: a declared table, or a partition or a child of one."""
+    """A relation that holds rows: a declared table, one that follows it, or a part of either."""
 
     oid: int
-    declared: str  # the table's name in the configuration
+    declared: str  # the table's name in the configuration; empty if it only follows one
     schema: str  # of that table
     names: Sequence[str]  # from that table's down to its own
     own_schema: str | None  # if the user may read it by itself
     file: int
     shape: str | None  # which column is the key; else what old rows hold in added columns
     filtered: bool  # a policy may hide rows of it from the user
+    unique_indexes: Sequence[int]  # that may lack the shard key
+    ties: Sequence[Sequence[str]]  # rows lie on one shard if they are equal in one of these
+    is_visible: bool  # its table is on the search path
     counts: Counts
     altered: bool  # by this transaction
     held: bool  # this transaction has locked it for writing; known only where it was asked
+
+    @property
+    def source(self) -> str:
+        """For a FROM clause. It may have the rows of other parts of its table too."""
+        if self.own_schema is None:
+            return quote.qualified(self.schema, self.names[0])
+        return f"ONLY {quote.qualified(self.own_schema, self.names[-1])}"
 
 
 class Change(NamedTuple):
@@ -139,6 +156,7 @@ class Change(NamedTuple):
     counts: Counts
     reshaped: bool  # so that any of its rows may be new
     rewritten: bool
+    new_indexes: frozenset[int] = frozenset()  # among its `unique_indexes`
 
     def hides_rows(self, seen: int) -> bool:
         """Whether a policy keeps the user from reading back what was written, if so many show."""
@@ -183,8 +201,10 @@ class Ledger(NamedTuple):
             rewritten = entry.altered and (old is None or old.file != entry.file)
             reshaped = rewritten or (entry.altered and old is not None and old.shape != entry.shape)
             reshaped |= complete and old is None and bool(before.entries) and len(entry.names) > 1
-            if reshaped or any(counts):
-                yield Change(pool, entry, counts, reshaped, rewritten)
+            known = old.unique_indexes if old else ()
+            new_indexes = frozenset(entry.unique_indexes if complete else ()).difference(known)
+            if reshaped or any(counts) or new_indexes:
+                yield Change(pool, entry, counts, reshaped, rewritten, new_indexes)
         tables = {(entry.declared, entry.schema) for entry in self.entries.values()}
         for oid in before.entries.keys() - self.entries.keys():
             gone = before.entries[oid]

@@ -13,8 +13,9 @@ from asyncexec.config.placement.keys import NotAKey
 from asyncexec.config.placement.placements import Undecided
 from asyncexec.errors import DataError, Option, Phrase, ShardError
 from asyncexec.execution.audit.asking import Asker, UntypedScan, question
-from asyncexec.execution.audit.ledger import Change, HeldTable, Layout, is_own, unreadable
+from asyncexec.execution.audit.ledger import Change, HeldTable, Layout, unreadable
 from asyncexec.kernels.routing import NO_SHARD
+from asyncexec.postgres.own_rows import is_own
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.values.batch import Batch, Indices, Vector
@@ -114,14 +115,9 @@ class PlacedRows:
 
     def _keys(self, pages: int) -> AsyncGenerator[Batch, None]:
         entry = self._change.entry
-        source = (
-            quote.qualified(entry.schema, entry.names[0])
-            if entry.own_schema is None
-            else f"ONLY {quote.qualified(entry.own_schema, entry.names[-1])}"
-        )
         condition = "true" if self._change.reshaped else is_own("x.xmin")
         key = quote.identifier(self._key)
-        sql = _KEYS.format(oid=entry.oid, key=key, source=source, condition=condition)
+        sql = _KEYS.format(oid=entry.oid, key=key, source=entry.source, condition=condition)
         like = question(self._asker.shard(self._change.pool), sql)
         return self._asker.run(
             UntypedScan(

@@ -14,6 +14,7 @@ from asyncexec.kernels.routing import Router
 from asyncexec.nodes.base import Input, Node, Operator
 from asyncexec.nodes.reuse import offer
 from asyncexec.nodes.scope import Scope
+from asyncexec.nodes.writes.screen import Parts, Screen
 from asyncexec.runtime.batch_buffer import rebatched
 from asyncexec.runtime.kept import KeptRows
 from asyncexec.values import types
@@ -68,11 +69,12 @@ class Distribute(Operator):
     key_column: int | None = None
     shard_column: int | None = None
     staging: Staging | None = None
+    screen: Screen | None = None
 
     def inputs(self) -> Sequence[Input]:
         """Staging seldom runs, and needs no database that these do not."""
         each = (Input(node, late=True, repeated=True) for node in self.statements.values())
-        return [Input(self.source), *each]
+        return [Input(self.source), *each, *(self.screen.inputs() if self.screen else ())]
 
     def column_names(self) -> Sequence[str]:
         return [column.name for column in self.returning]
@@ -88,7 +90,7 @@ class Distribute(Operator):
         return [f"#{self.number}"]
 
     async def exact_batches(self, scope: Scope) -> AsyncGenerator[Batch, None]:
-        kept = KeptRows(scope.spill, scope.stats)
+        kept, dealt = (KeptRows(scope.spill, scope.stats) for _ in range(2))
         try:
             async with scope.read(self.source) as batches:
                 async for batch in batches:
@@ -103,29 +105,40 @@ class Distribute(Operator):
                     async for rows in chunks:
                         yield await self._insert(scope, rows)
             else:
-                async with aclosing(self._insert_staged(scope, self.staging, kept)) as returned:
+                async with aclosing(
+                    self._insert_staged(scope, self.staging, kept, dealt)
+                ) as returned:
                     async for batch in returned:
                         yield batch
         finally:
             kept.discard()
+            dealt.discard()
         yield Batch.nulls(self.returning)
 
     async def _insert(self, scope: Scope, rows: Batch) -> Batch:
-        parts = await scope.compute(rows.num_rows, self._split, rows)
+        if not (parts := await self._deal(scope, rows)):
+            return Batch.nulls(self.returning)
         scopes = [
             scope.below(self.statements[holder], offer(self.number, rows.take(own)))
             for holder, own in parts.items()
         ]
         return _in_order(await scope.collect(scopes), list(parts.values()))
 
+    async def _deal(self, scope: Scope, rows: Batch) -> Parts:
+        parts = await scope.compute(rows.num_rows, self._split, rows)
+        return await self.screen.screened(scope, rows, parts) if self.screen else parts
+
     async def _insert_staged(
-        self, scope: Scope, staging: Staging, kept: KeptRows
+        self, scope: Scope, staging: Staging, kept: KeptRows, dealt: KeptRows
     ) -> AsyncGenerator[Batch, None]:
-        staged = _StagedRows(staging, scope)
+        """`dealt` gets a batch for each chunk: the position of each row's holder, in order."""
+        staged, holders = _StagedRows(staging, scope), [*self.statements]
         async with aclosing(_chunks(scope, kept)) as chunks:
             async for rows in chunks:
-                parts = await scope.compute(rows.num_rows, self._split, rows)
-                await staged.add({holder: rows.take(own) for holder, own in parts.items()})
+                if parts := await self._deal(scope, rows):
+                    await staged.add({holder: rows.take(own) for holder, own in parts.items()})
+                    await dealt.put(_destinations(parts, holders))
+        dealt.end()
         extents = staged.extents()
         returned = {holder: KeptRows(scope.spill, scope.stats) for holder in extents}
 
@@ -141,7 +154,7 @@ class Distribute(Operator):
             await asyncio.gather(*tasks)
             await staged.remove()
             if self.returning:
-                async with aclosing(self._merged(scope, kept, returned)) as batches:
+                async with aclosing(self._merged(dealt, returned)) as batches:
                     async for batch in batches:
                         yield batch
         finally:
@@ -150,7 +163,7 @@ class Distribute(Operator):
                 own.discard()
 
     async def _merged(
-        self, scope: Scope, kept: KeptRows, returned: Mapping[Holder, KeptRows]
+        self, dealt: KeptRows, returned: Mapping[Holder, KeptRows]
     ) -> AsyncGenerator[Batch, None]:
         """Takes from each holder as many rows as it was given of each chunk."""
         async with AsyncExitStack() as stack:
@@ -158,8 +171,13 @@ class Distribute(Operator):
                 holder: _Taker(await stack.enter_async_context(aclosing(own.read())))
                 for holder, own in returned.items()
             }
-            async for rows in await stack.enter_async_context(aclosing(_chunks(scope, kept))):
-                parts = await scope.compute(rows.num_rows, self._split, rows)
+            async for chunk in await stack.enter_async_context(aclosing(dealt.read())):
+                went = chunk.arrays[0].to_numpy()
+                parts = {
+                    holder: np.flatnonzero(went == n)
+                    for n, holder in enumerate(self.statements)
+                    if holder in readers
+                }
                 found = [await readers[holder].take(len(own)) for holder, own in parts.items()]
                 yield _in_order(found, list(parts.values()))
             for reader in readers.values():  # a rule may return more rows than it is given
@@ -200,6 +218,12 @@ def _max_bytes(scope: Scope) -> int:
 
 def _chunks(scope: Scope, kept: KeptRows) -> AsyncGenerator[Batch, None]:
     return rebatched(kept.read(), MAX_ROWS, _max_bytes(scope))
+
+
+def _destinations(parts: Parts, holders: Sequence[Holder]) -> Batch:
+    numbers = np.repeat([*map(holders.index, parts)], [*map(len, parts.values())])
+    in_order = numbers[np.argsort(np.concatenate([*parts.values()]), kind="stable")]
+    return Batch.of(["holder"], [Vector(types.INT4, pa.array(in_order, pa.int32()))], len(in_order))
 
 
 def _in_order(found: Sequence[Batch], places: Sequence[Indices]) -> Batch:

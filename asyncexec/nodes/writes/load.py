@@ -16,6 +16,7 @@ from asyncexec.nodes.base import Input, Node, Operator
 from asyncexec.nodes.scope import Arrays, Scope
 from asyncexec.nodes.writes.copy_scan import CopyScan
 from asyncexec.nodes.writes.locate import ParentFinder
+from asyncexec.nodes.writes.screen import Screen
 from asyncexec.postgres.codec import copy_data
 from asyncexec.values import types
 from asyncexec.values.batch import Batch, Vector
@@ -111,6 +112,7 @@ class Load(Operator):
     shard_column: int | None = None
     constants: Node | None = None  # one row, whose values every row gets in its last columns
     finder: ParentFinder | None = None  # of the rows' shards, if they follow their parents
+    screen: Screen | None = None
 
     @property
     def works_in_bulk(self) -> bool:
@@ -143,6 +145,9 @@ class Load(Operator):
                         constants = list(map(row.vector, range(len(row.columns))))
                     if self.finder:
                         vectors.append(await self.finder.shards_of(scope, vectors, count))
+                    if self.screen:
+                        named = Batch.of([""] * len(vectors), vectors, count)
+                        await self.screen.screened(scope, named, {})
                     encoded = await scope.spill.in_a_thread(self._encode, vectors, constants, count)
                     await asyncio.gather(*sending)
                     sending = [scope.spawn(self._send(scope, encoded))]

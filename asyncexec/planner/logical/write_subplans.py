@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncexec.catalog.ancestry import Reference
+from asyncexec.execution.unique.keys import Keys
 from asyncexec.kernels.routing import Router
 from asyncexec.nodes.arguments import RowBound
 from asyncexec.nodes.base import Effect
@@ -25,6 +26,7 @@ class Dispatch(Remote):
     copies: bool = False  # it only inserts rows that it reads there
     merge: Merge | None = None
     first: str = ""  # SQL that takes locks, before the statement takes its snapshot
+    keys: Keys | None = None  # whose columns its RETURNING has after `columns`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

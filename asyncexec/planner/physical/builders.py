@@ -30,6 +30,7 @@ from asyncexec.planner.logical.subplans import (
     Shared,
     UniqueKeys,
 )
+from asyncexec.planner.logical.unique_subplans import KeptUnique
 from asyncexec.planner.logical.write_subplans import (
     CheckedInsert,
     CopyIn,
@@ -49,6 +50,7 @@ from asyncexec.planner.physical import (
     partitions,
     remote,
     steps,
+    unique,
     writes,
 )
 from asyncexec.planner.physical.planner import PhysicalPlanner
@@ -85,5 +87,6 @@ BUILDERS: Mapping[type[Subplan], Callable[[PhysicalPlanner, Any], Node]] = {
     Paired: steps.build_paired,
     Obstacles: steps.build_obstacles,
     CopySource: copying.build_copy_source,
+    KeptUnique: unique.build_kept_unique,
     CopyIn: copying.build_copy_in,
 }

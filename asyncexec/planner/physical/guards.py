@@ -46,7 +46,7 @@ from asyncexec.values.types import Column
 _CHANGED = Description((), (Column("changed", types.BOOL),))
 
 # These tell only of a relation's own definition.
-_OF_A_TABLE = (facts.KIND, facts.KEYS, facts.PARENTS, facts.POLICIES)
+_OF_A_TABLE = (facts.KIND, facts.KEYS, facts.PARENTS, facts.POLICIES, facts.UNIQUE)
 
 
 class Check(NamedTuple):
@@ -250,6 +250,10 @@ class Assumptions:
             yield from map(check, (facts.TRIGGERS, facts.RULES))
             if any(relation.has_subclass for relation in relations):
                 yield check(facts.CHILDRENS_TRIGGERS)
+            if self._catalog.options.placements and not table.replicated:
+                yield check(facts.UNIQUE)
+                if any(relation.has_subclass for relation in relations):
+                    yield check(facts.CHILDRENS_UNIQUE)
             if any(relation.fingerprints[facts.CALLS] for relation in relations):
                 yield check(facts.CALLS)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from asyncexec import nodes
+from asyncexec.execution.unique.nodes import KeyedScan
 from asyncexec.kernels.sorting import SortKey
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.evaluate import Evaluate
@@ -18,7 +19,9 @@ from asyncexec.planner.logical.plan import Subplan, numbered
 from asyncexec.planner.logical.sources import INPUT
 from asyncexec.planner.logical.subplans import Evaluation, Exchange, Merge
 from asyncexec.planner.logical.tree import contains
+from asyncexec.planner.logical.unique_subplans import exported_types
 from asyncexec.planner.logical.write_subplans import Dispatch
+from asyncexec.planner.logical.writes import write_of
 from asyncexec.planner.physical.planner import PhysicalPlanner
 from asyncexec.planner.sqlgen.unions import union_of
 from asyncexec.sql.deparse import Template
@@ -88,6 +91,9 @@ class Statements(NamedTuple):
                 copies=dispatch.copies,
                 first=dispatch.first,
             )
+            if keys := dispatch.keys:
+                hidden = exported_types(write_of(dispatch.block).target.table, keys)
+                scan = KeyedScan.of(scan, keys, hidden)
             # Triggers and defaults may name things in the shard's own schema.
             scans.append(
                 replace(scan, settings=(*(dict(scan.settings) | dict(shard.own_path)).items(),))

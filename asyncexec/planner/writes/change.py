@@ -13,6 +13,7 @@ from asyncexec.planner.writes import refusals
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.read_first import read_first, within_each_tenant
 from asyncexec.planner.writes.replicated import to_every_copy
+from asyncexec.planner.writes.unique import kept_unique
 
 
 async def plan_change(block: Block, optimizer: Optimizer) -> Subplan:
@@ -25,7 +26,7 @@ async def plan_change(block: Block, optimizer: Optimizer) -> Subplan:
 
 async def in_place(context: Context, block: Block, shards: Sequence[str]) -> Subplan:
     """Each of `shards` runs a write that has all it reads, and whose rows stay where they are."""
-    return dispatch(context, block, shards, context.columns, "writes")
+    return await kept_unique(context, dispatch(context, block, shards, context.columns, "writes"))
 
 
 async def with_all_it_reads(block: Block, optimizer: Optimizer) -> Block:

@@ -5,9 +5,11 @@ from asyncexec.planner import drift
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.builders import select
+from asyncexec.planner.logical.operators import NO_ROWS
 from asyncexec.planner.logical.plan import Subplan, numbered
 from asyncexec.planner.logical.sources import SHARD
 from asyncexec.planner.logical.type_names import cast
+from asyncexec.planner.logical.unique_subplans import KeptUnique, Screening
 from asyncexec.planner.logical.write_subplans import CopyIn, CopySource, Dispatch
 from asyncexec.planner.logical.writes import insert_of
 from asyncexec.planner.sqlgen.defaults import Defaults, default_value, defaults_to_spell, is_fixed
@@ -16,8 +18,10 @@ from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.distribute import distribute
 from asyncexec.planner.writes.drawn_keys import key_default
 from asyncexec.planner.writes.following import following, located
+from asyncexec.planner.writes.keys_at_risk import keys_at_risk
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.routing import router_of
+from asyncexec.planner.writes.unique import Offer, plain_foresight
 from asyncexec.values import types
 from asyncexec.values.types import Column
 
@@ -32,11 +36,16 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
     router = router_of(context, table, routed)
     stored = [name for name in names if name != SHARD or name in table.names]
     relations, defaults = table.table.holders, _common_defaults(block)
+    risk, foresight = await keys_at_risk(context, block, names), None
+    if risk is not None:
+        offer = Offer(NO_ROWS, {}, {name: (n, None) for n, name in enumerate(names)})
+        foresight = plain_foresight(table.table, risk, risk.keys, offer)
     # COPY cannot say what it stored, take a row with no columns, or make one statement of chunks.
     if (
         not stored
         or drawn
         or defaults is None
+        or (risk is not None and foresight is None)
         or (router is None and len(relations) > 1 and varies(block))
         or any(r.inserts.sees_statements and not r.has_rules for r in relations)
     ):
@@ -49,7 +58,7 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
     shard_column = None if len(stored) == len(routed) else routed.index(SHARD)
     stored += (name for name, _ in defaults)
     drift.check_converted(table.table, stored, binary=True)
-    return CopyIn(
+    load = CopyIn(
         target=table,
         names=names,
         router=router,
@@ -59,6 +68,9 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
         following=follows,
         columns=(),
     )
+    if risk is None:
+        return load
+    return KeptUnique(input=load, keys=risk.keys, screening=Screening(None, foresight), columns=())
 
 
 def _common_defaults(block: Block) -> Defaults | None:

@@ -1,6 +1,7 @@
 """The statements by which rows that were computed first reach their shards."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from asyncexec.kernels.routing import Router
 from asyncexec.nodes.writes.distribute import EXTENTS
@@ -16,12 +17,15 @@ from asyncexec.planner.logical.sources import SHARD, Source, column_names
 from asyncexec.planner.logical.subqueries import SubqueryScan
 from asyncexec.planner.logical.tree import Expr
 from asyncexec.planner.logical.type_names import cast
+from asyncexec.planner.logical.unique_subplans import KeptUnique
 from asyncexec.planner.logical.write_subplans import Dispatch, Replication, RoutedInsert, Staged
-from asyncexec.planner.logical.writes import Insert, insert_of
+from asyncexec.planner.logical.writes import Insert, OnConflict, insert_of
 from asyncexec.planner.physical import staging
 from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.keys_at_risk import keys_at_risk
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.replicated import to_every_copy
+from asyncexec.planner.writes.unique import Offer, returning_keys, screening
 from asyncexec.sql.deparse import Template
 from asyncexec.sql.tree import integer
 from asyncexec.values.types import Columns
@@ -44,7 +48,9 @@ async def distribute(
     given = [n for n in range(len(names)) if n not in rows.default and n != shard_column]
     listed = write.columns or write.into(names).columns
 
-    async def inserting(item: Leaf) -> Dispatch | Replication:
+    risk = await keys_at_risk(context, block, [names[n] for n in given])
+
+    def values_of(item: Leaf) -> list[Expr]:
         values: list[Expr] = [*columns_of(item.source)[: len(columns)]]
         if as_text:
             values = list(map(cast, values, column_types(table, names)))
@@ -52,23 +58,45 @@ async def distribute(
             default = cast(DefaultOf(names[n]), columns[n].type)
             choice = "CASE pg_catalog.substr($1, $2, 1) WHEN 't' THEN $3 ELSE $4 END"
             values[n] = expression(choice, values[-1], integer(place), default, values[n])
-        insert = Insert(
+        return [values[n] for n in given]
+
+    def insert_of_rows(item: Leaf, conflict: OnConflict | None) -> Insert:
+        return Insert(
             tuple(listed[n] for n in given),
-            select((values[n] for n in given), rows_of([item])),
-            write.conflict,
+            select(values_of(item), rows_of([item])),
+            conflict,
             write.override,
             returning_options=write.returning_options,
         )
-        if router is None:
-            return await to_every_copy(context, block.with_(insert))
-        return dispatch(context, block.with_(insert), holders, context.columns, "writes")
 
-    chunk, staged = context.sharing.offer(rows.subplan), None
-    direct = await inserting(subplan_scan(chunk, context.aliases.new("new"), sent=True))
+    chunk, staged, screen = context.sharing.offer(rows.subplan), None, None
+    new = subplan_scan(chunk, context.aliases.new("new"), sent=True)
+    if risk is not None:
+        offer = Offer(
+            rows_of([new]),
+            {names[n]: value for n, value in zip(given, values_of(new), strict=True)},
+            {
+                names[n]: (n, None if as_text else columns[n].type)
+                for n in given
+                if n not in rows.partly_default
+            },
+            frozenset(column.name for column in listed if column.path),
+        )
+        screen = screening(context, block, risk, offer, partial(insert_of_rows, new))
+
+    async def inserting(item: Leaf) -> Dispatch | Replication:
+        whole = block.with_(insert_of_rows(item, write.conflict))
+        if router is None:
+            return await to_every_copy(context, whole)
+        statement = dispatch(context, whole, holders, context.columns, "writes")
+        is_told = screen is not None and screen.unreturned is not None
+        return statement if risk is None or is_told else returning_keys(statement, risk.keys)
+
+    direct = await inserting(new)
     if _needs_one_statement(block):
         extents = context.sharing.offer(None, EXTENTS)
         staged = Staged(extents, await inserting(_staged_rows(context, extents, columns)))
-    return RoutedInsert(
+    routed = RoutedInsert(
         input=rows.subplan,
         chunk=chunk,
         insert=direct,
@@ -79,6 +107,9 @@ async def distribute(
         staged=staged,
         columns=numbered(context.columns),
     )
+    if risk is None:
+        return routed
+    return KeptUnique(input=routed, keys=risk.keys, screening=screen, columns=routed.columns)
 
 
 def _needs_one_statement(block: Block) -> bool:

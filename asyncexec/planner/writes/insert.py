@@ -24,6 +24,7 @@ from asyncexec.planner.writes.following import following, located, shards_of_par
 from asyncexec.planner.writes.new_rows import plan_rows, source_of_rows, with_column_list
 from asyncexec.planner.writes.replicated import to_every_copy
 from asyncexec.planner.writes.routing import checked_values, router_of
+from asyncexec.planner.writes.unique import kept_unique, must_see_rows
 
 
 async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
@@ -38,8 +39,9 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
     names = [*insert.given, SHARD] if follows else insert.given
     router = router_of(context, insert.target, names)
     source = source_of_rows(block)
-    if not drawn and (as_it_is := await _as_it_is(block, source, router, follows, optimizer)):
-        return as_it_is
+    if not (drawn or await must_see_rows(context, block)):
+        if as_it_is := await _as_it_is(block, source, router, follows, optimizer):
+            return await kept_unique(context, as_it_is)
     assert source is not None
     if context.isolated and router and len(table.holders) > 1:
         _refuse_tenants_functions(context, source)

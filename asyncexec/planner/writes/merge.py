@@ -57,6 +57,7 @@ from asyncexec.planner.writes import returning
 from asyncexec.planner.writes.change import in_place, plan_change, with_all_it_reads
 from asyncexec.planner.writes.copies_differ import may_vary, varies
 from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.keys_at_risk import risks_keys
 from asyncexec.planner.writes.new_rows import with_interval_fields
 from asyncexec.planner.writes.one_shard import on_one_shard
 from asyncexec.planner.writes.part_order import Part
@@ -73,12 +74,12 @@ async def plan_merge(block: Block, optimizer: Optimizer, plan_write: PlanWrite) 
     context, merge = optimizer.context, _merge_of(block)
     if whole := await on_one_shard(context, block):
         return whole
-    if _inserts_where_it_reads(context, block):
+    if _inserts_where_it_reads(context, block) and not await risks_keys(context, block):
         return await in_place(context, block, [*merge.target.table.holders.values()])
     if all(when.command == "NOTHING" for when in merge.whens):
         block = await with_all_it_reads(block, optimizer)
         return await in_place(context, block, [*merge.target.table.holders.values()][:1])
-    if not merge.doing("INSERT") and _shards_can_merge(block):
+    if not merge.doing("INSERT") and await _shards_can_merge(context, block):
         return await plan_change(block, optimizer)
 
     block, steps = await _with_source_computed_once(block, optimizer), Steps(context)
@@ -89,7 +90,7 @@ async def plan_merge(block: Block, optimizer: Optimizer, plan_write: PlanWrite) 
     own = tuple(when for when in merge.whens if when.match is not Match.SOURCE_ONLY)
     changing, parts = block.with_(replace(merge, whens=own)), list[Subplan]()
     acts = any(when.command != "NOTHING" for when in own)
-    if acts and not _shards_can_merge(changing):
+    if acts and not await _shards_can_merge(context, changing):
         parts += await _clause_by_clause(changing, optimizer, steps, plan_write)
     elif acts:
         parts.append(steps.add(await plan_change(changing, optimizer), counted=True))
@@ -126,11 +127,11 @@ def _inserts_where_it_reads(context: Context, block: Block) -> bool:
     return all(map(stays, merge.doing("INSERT")))
 
 
-def _shards_can_merge(block: Block) -> bool:
+async def _shards_can_merge(context: Context, block: Block) -> bool:
     """Whether a MERGE that inserts nothing needs no more care than to be sent its source."""
     if _merge_of(block).target.table.replicated:
         return not (varies(block) or may_vary(block))
-    return not key_changes(block)
+    return not (key_changes(block) or await risks_keys(context, block))
 
 
 async def _with_source_computed_once(block: Block, optimizer: Optimizer) -> Block:

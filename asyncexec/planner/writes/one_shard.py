@@ -16,6 +16,7 @@ from asyncexec.planner.logical.writes import (
     writes_in,
 )
 from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.keys_at_risk import risks_keys
 from asyncexec.planner.writes.known_keys import KnownKeys, known_keys
 
 
@@ -29,7 +30,7 @@ async def on_one_shard(context: Context, statement: Block) -> Subplan | None:
     if shard is None:
         return None
     checks = [_checks(context, write) for write in writes]
-    if None in checks:
+    if None in checks or any([await risks_keys(context, write) for write in writes]):
         return None
     whole = with_each_write(statement, _with_column_list)
     found: Subplan = dispatch(context, whole, [shard], context.columns, "writes")
