@@ -17,6 +17,7 @@ from asyncexec.planner.feedback import Feedback, Probe
 from asyncexec.planner.lock_budget import LockBudget
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.bound import Bound
+from asyncexec.planner.logical.builders import without_locks
 from asyncexec.planner.logical.distribution import Distribution
 from asyncexec.planner.logical.plan import Subplan, tables_in
 from asyncexec.planner.logical.relations import Leaf
@@ -134,6 +135,8 @@ class Context:
 
     async def describe(self, block: Block, on: str | None = None) -> Columns:
         shard = self.home if on is None else self.shards[on]
+        if self.bound.locks:  # the question runs it, in a transaction that only reads
+            block = without_locks(block)
         sql = self.renderer("describe").render(self.template(block), shard)
         known = block.names
         width = len(known) if known is not None else len((await self._ask(sql, shard, 0)).columns)

@@ -176,7 +176,7 @@ def _with_arrivals(binder: Binder, block: Block, reference: Tree) -> Block:
     if not values:
         return block
     arrivals = binder.tables.source(table, reference, write.target.alias, Level())
-    arrivals.read_whole = True
+    arrivals.read_whole, arrivals.only = True, False
     keys = [known_values(block, value, arrivals) for value in values]
     if table.key and all(keys):
         arrivals.conditions.append(_is_among(arrivals, table.key, chain(*filter(None, keys))))

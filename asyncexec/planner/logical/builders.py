@@ -22,6 +22,7 @@ from asyncexec.planner.logical.operators import (
     Distinct,
     Filter,
     Limit,
+    Lock,
     Operator,
     Project,
     Sort,
@@ -38,7 +39,7 @@ from asyncexec.planner.logical.subqueries import (
     SubqueryScan,
     without_unused_ctes,
 )
-from asyncexec.planner.logical.tree import Expr, transform
+from asyncexec.planner.logical.tree import Expr, transform, transform_parts
 from asyncexec.sql.tree import Tree, integer
 
 STAR: Tree = {"ColumnRef": {"fields": [{"A_Star": {}}]}}
@@ -135,6 +136,13 @@ def table_columns(scan: Scan, names: Iterable[str]) -> list[ColumnRef]:
 
 def exists(block: Block, origin: LinkOrigin) -> SubLink:
     return SubLink(Form.EXISTS, block, origin=origin)
+
+
+def without_locks(block: Block) -> Block:
+    def unlock(node: Expr) -> Expr | None:
+        return without_locks(node) if isinstance(node, Block) else None
+
+    return transform_parts(block.without(Lock), unlock)
 
 
 def at_most(block: Block, rows: int) -> Block:

@@ -38,4 +38,6 @@ def known_keys(context: Context, source: TableSource, values: Sequence[Expr]) ->
     router = router_of(context, source, [table.key])
     if router is None or (checked := checked_values(context, insert, router)) is None:
         return None
+    if None in checked[0]:  # which may be given to no row
+        return None
     return KnownKeys(router, next(iter(table.holders.values())), checked[0])

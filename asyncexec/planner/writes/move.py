@@ -20,7 +20,7 @@ from asyncexec.planner.logical.builders import (
 )
 from asyncexec.planner.logical.expressions import TRUE, ShardName, expression, kind_of
 from asyncexec.planner.logical.operators import Limit, Lock, Project
-from asyncexec.planner.logical.plan import Subplan, is_volatile, sources_in
+from asyncexec.planner.logical.plan import Subplan, is_volatile, sources_in, tables_in
 from asyncexec.planner.logical.relations import Scan
 from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.logical.step_subplans import (
@@ -59,7 +59,7 @@ from asyncexec.values.types import Column
 
 _TEXT = (Column("c0", types.TEXT),)
 _BOOLEAN = (Column("c0", types.BOOL),)
-_NOT_PLAIN = "only an UPDATE that gives whole columns values of their own moves rows"
+_NOT_PLAIN = "only a plain UPDATE of whole columns moves rows"
 _NO_METHOD = "its placement has no method to tell where the new key belongs"
 
 
@@ -82,6 +82,9 @@ async def plan_key_change(block: Block, optimizer: Optimizer, plan_as_usual: Pla
 async def _moving(block: Block, optimizer: Optimizer) -> Subplan:
     context, write = optimizer.context, write_of(block)
     assert write.arrivals is not None
+    read = tables_in(returning.with_rows_named(block))
+    if any(source.table.name == write.target.table.name for source in read):
+        raise UnsupportedError("RETURNING would see the rows that have moved")
     if known := known_keys(context, write.arrivals, [key_changes(block)[0].value]):
         if [*write.target.table.holders.values()] == [known.holder]:
             return known.over(await in_place(context, block, [known.holder]))
