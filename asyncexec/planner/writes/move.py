@@ -159,7 +159,7 @@ async def _move(
     columns = await returning.returned_columns(context, delete)
     first, tables = Steps(context), (target.table, arrivals.table)
     obstacles = Obstacles(ends=tables, assigned=(*changes,), columns=_TEXT)
-    first.add(_forbidden(obstacles, partial(_refusal, target.table)))
+    first.add(_forbidden(obstacles, partial(_refusal, target.table)), counted=True)
     deleted = first.then(dispatch(context, delete, shards, columns, "writes"))
     taken = context.sharing.offer(Conditional(test=test, input=deleted, columns=deleted.columns))
 
