@@ -6,6 +6,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import lru_cache
 
 from asyncexec.errors import Error, PlanError, QueryTimeout
@@ -94,7 +95,8 @@ class Schema:
             if query.query is None:
                 return Description((), ())
             source = await self._session.describe(Statement(query.query, only))
-            return source._replace(columns=())
+            origin = source.origin and replace(source.origin, fields=())
+            return Description(source.parameters, (), origin)
         if scan := await self._plan(query, only, _DEFAULTS):
             return scan.description
         return await self._session.describe(Statement(query.sql, only))

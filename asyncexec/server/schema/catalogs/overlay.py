@@ -26,10 +26,9 @@ _SCHEMA_COLUMNS = {
 }
 # A tenant's object hides the one in `public` that agrees with it in these.
 _NAME_COLUMNS = {"pg_class": "relname", "pg_type": "typname", "pg_proc": "proname, proargtypes"}
-# These tell of the pooled connection, which other clients have used.
-_OF_THE_CONNECTION = ("pg_prepared_statements", "pg_cursors")
 _SYSTEM_COLUMNS = {"tableoid": "oid", "xmin": "xid", "xmax": "xid", "ctid": "tid"}
 _PUBLIC_PREFIX = re.compile(r'^(public|"public")[.]')
+_AS_REGCLASS = "({})::pg_catalog.oid::pg_catalog.regclass"
 # For each function of privileges, where its table is among its arguments.
 _TABLE_ARGUMENTS = {
     "has_table_privilege": -2,
@@ -93,7 +92,7 @@ class Overlay:
                 )
             case "to_regclass", [text]:
                 real = f"pg_catalog.to_regclass({self._unqualified(text)})"
-                return self._unless("oid", text, "({})::pg_catalog.oid::pg_catalog.regclass", real)
+                return self._unless("oid", text, _AS_REGCLASS, real)
             case "pg_get_serial_sequence", [table, column]:
                 real = f"pg_catalog.{name}({self._unqualified(table)}, {column})"
                 return self._unless("oid", table, "NULL", real)
@@ -134,10 +133,16 @@ class Overlay:
         return _PUBLIC_PREFIX.sub("", text) if self._survey.merged else text
 
     def relation_named_by(self, text: str) -> str | None:
-        """Likewise, for SQL that computes the text."""
+        """Likewise for SQL that computes the text, but it gives the regclass."""
         if not (self._survey.merged or self._survey.absent):
             return None
-        return self._unless("oid", text, "{}", self._unqualified(text))
+        real = f"({self._unqualified(text)})::pg_catalog.regclass"
+        return self._unless("oid", text, _AS_REGCLASS, real)
+
+    def name_of(self, relation: str) -> str | None:
+        """For the cast of a regclass to text."""
+        real = f"({relation})::text"
+        return self._unless("name", relation, "{}", real) if self._survey.absent else None
 
     @property
     def prints_defaults(self) -> bool:
@@ -153,8 +158,6 @@ class Overlay:
         """The catalog's columns that are computed, and the conditions on its rows."""
         survey = self._survey
         shown = [*survey.schemas.values(), *(r["oid"] for r in self._rows.get("pg_namespace", ()))]
-        if name in _OF_THE_CONNECTION:
-            return {}, ["false"]
         if name == "pg_database":
             datname = f"{literal(self._database)}::pg_catalog.name"
             return {"datname": datname}, ["datname = pg_catalog.current_database()"]

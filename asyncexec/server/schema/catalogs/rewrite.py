@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from asyncexec.server.schema.catalogs.overlay import FUNCTIONS, Overlay
 from asyncexec.server.schema.catalogs.queries import system_name
 from asyncexec.server.schema.catalogs.system import Name, SystemRelation
 from asyncexec.sql.deparse import Holes, deparse
+from asyncexec.sql.names import target_name
 from asyncexec.sql.quote import identifier
 from asyncexec.sql.relations import table_references
 from asyncexec.sql.tree import Tree, column, select, strings, target, transform, unwrap, walk
 
 _VALUE_FUNCTIONS = {
-    "SVFOP_CURRENT_CATALOG": ("current_database", "current_catalog"),
-    "SVFOP_CURRENT_SCHEMA": ("current_schema", "current_schema"),
+    "SVFOP_CURRENT_CATALOG": "current_database",
+    "SVFOP_CURRENT_SCHEMA": "current_schema",
 }
 _GIVE_TEXT = frozenset({"format", "concat", "concat_ws", "quote_ident", "text", "varchar"})
 
@@ -69,17 +70,19 @@ class _Statement:
             if tuple(strings(path[:2])) in self._sources:
                 return {kind: {"fields": path[1:]}}
         elif kind == "ResTarget" and "name" not in fields and "val" in fields:
-            if name_of_output := _function_name(fields["val"]):
-                value = transform(fields["val"], self._replace)
-                return target(value, None if value == fields["val"] else name_of_output)
+            value = transform(fields["val"], self._replace)
+            return target(value, None if value == fields["val"] else target_name(fields))
         elif kind == "RangeFunction":
             return self._function_in_from(fields)
         elif kind == "FuncCall":
             return self._call(fields)
         elif kind == "SQLValueFunction" and fields["op"] in _VALUE_FUNCTIONS:
-            return self._hole(self._overlay.call(_VALUE_FUNCTIONS[fields["op"]][0], (), ""))
+            return self._hole(self._overlay.call(_VALUE_FUNCTIONS[fields["op"]], (), ""))
         elif kind == "TypeCast" and _is_regclass(fields["typeName"]):
             return self._regclass(fields)
+        elif kind == "TypeCast" and _gives_text({kind: fields}):
+            if (inner := fields["arg"].get("TypeCast")) and _is_regclass(inner["typeName"]):
+                return self._cast(fields, self._overlay.name_of)
         return None
 
     def _call(self, fields: Tree) -> Tree | None:
@@ -100,7 +103,7 @@ class _Statement:
         if len(fields["functions"]) > 1 or fields.get("ordinality"):
             return None
         call = fields["functions"][0]["List"]["items"][0]
-        value, name = transform(call, self._replace), _function_name(call)
+        value, name = transform(call, self._replace), target_name({"val": call})
         if "ColumnRef" not in value or name is None:
             return None
         alias = fields.get("alias", {"aliasname": name})
@@ -112,11 +115,11 @@ class _Statement:
         if (text := arg.get("A_Const", {}).get("sval", {}).get("sval")) is not None:
             own = {"A_Const": {"sval": {"sval": self._overlay.relation_named(text)}}}
             return {"TypeCast": fields | {"arg": own}}
-        if _gives_text(arg):
-            sql = self._overlay.relation_named_by(self._expression(transform(arg, self._replace)))
-            if hole := self._hole(sql):
-                return {"TypeCast": fields | {"arg": hole}}
-        return None
+        return self._cast(fields, self._overlay.relation_named_by) if _gives_text(arg) else None
+
+    def _cast(self, fields: Tree, change: Callable[[str], str | None]) -> Tree:
+        arg = transform(fields["arg"], self._replace)
+        return {"TypeCast": fields | {"arg": self._hole(change(self._expression(arg))) or arg}}
 
     def _hole(self, sql: str | None) -> Tree | None:
         return None if sql is None else column(self._holes.name(f"({sql})"))
@@ -126,16 +129,6 @@ class _Statement:
 
     def _text(self, tree: Tree) -> str:
         return deparse(tree, self._holes).fill(str)
-
-
-def _function_name(value: Tree) -> str | None:
-    """That of the call which gives an output its name, through any casts."""
-    kind, fields = unwrap(value)
-    if kind == "TypeCast":
-        return _function_name(fields["arg"])
-    if kind == "SQLValueFunction" and fields["op"] in _VALUE_FUNCTIONS:
-        return _VALUE_FUNCTIONS[fields["op"]][1]
-    return strings(fields["funcname"])[-1] if kind == "FuncCall" else None
 
 
 def _column_name(value: Tree) -> str | None:

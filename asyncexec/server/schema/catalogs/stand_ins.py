@@ -84,7 +84,9 @@ class StandIns:
         place = {"oid": oid, "relnamespace": self._schemas[table.schema], "relfilenode": oid}
         owner = {"relowner": roles.get(table.owner, roles[""])}
         self.rows["pg_class"].append(row | _LEFT_OUT | place | owner)
-        self.facts["visible"][str(oid)] = table.schema in self._survey.path
+        self.facts["visible"][str(oid)] = is_visible = table.schema in self._survey.path
+        path = [table.schema, row["relname"]][is_visible:]
+        self.facts["name"][str(oid)] = ".".join(map(quote.identifier, path))
         return oid
 
     def _add_column(self, table: AbsentTable, oid: int, column: Row) -> None:

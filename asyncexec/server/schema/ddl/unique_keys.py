@@ -12,7 +12,7 @@ from asyncexec.server.schema.ddl.definitions import Definition
 from asyncexec.server.schema.ddl.targets import Targets
 from asyncexec.session.context import StatementContext
 from asyncexec.session.preflight import ask
-from asyncexec.sql.quote import identifier
+from asyncexec.sql.quote import identifier, qualified
 from asyncexec.sql.tree import strings, walk
 from asyncexec.topology.shard import Shard
 from asyncexec.values.batch import Batch
@@ -28,13 +28,13 @@ SELECT pg_catalog.json_build_array(
 FROM pg_catalog.to_regclass(($1::text[])[1]) AS t"""
 _AFTER = """
 SELECT pg_catalog.json_build_array(
-    (SELECT relname FROM pg_catalog.pg_class WHERE oid = indexrelid),
-    indexrelid::pg_catalog.regclass::text,
+    nspname, t.relname, (SELECT relname FROM pg_catalog.pg_class WHERE oid = indexrelid),
     ARRAY(SELECT pg_catalog.pg_get_indexdef(indexrelid, n, true)
           FROM pg_catalog.generate_series(1, indnkeyatts) AS n),
     pg_catalog.pg_get_expr(indpred, indrelid),
     coalesce(pg_catalog.to_jsonb(i) -> 'indnullsnotdistinct', 'false'))
-FROM pg_catalog.pg_index i
+FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class t ON t.oid = indrelid
+JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE indrelid = pg_catalog.to_regclass(($1::text[])[1]) AND indisunique
   AND indexrelid::text <> ALL ($2::text[])"""
 
@@ -42,9 +42,10 @@ WHERE indrelid = pg_catalog.to_regclass(($1::text[])[1]) AND indisunique
 class Key(NamedTuple):
     """A unique index."""
 
-    table: str  # as SQL
+    table: str  # as the client's SQL names it
+    schema: str
+    table_name: str
     name: str
-    full_name: str
     parts: Sequence[str]
     predicate: str | None
     nulls_collide: bool
@@ -63,7 +64,7 @@ class Key(NamedTuple):
 
     @property
     def removal(self) -> str:
-        return f"DROP INDEX CONCURRENTLY IF EXISTS {self.full_name}"
+        return f"DROP INDEX CONCURRENTLY IF EXISTS {qualified(self.schema, self.name)}"
 
     def failure(self, batches: Sequence[Batch]) -> Error | None:
         """From the rows of its `query`."""
@@ -74,6 +75,9 @@ class Key(NamedTuple):
                 f'could not create unique index "{self.name}"',
                 sqlstate="23505",
                 detail=f"Key ({', '.join(self.parts)})=({shown}) is duplicated.",
+                schema_name=self.schema,
+                table_name=self.table_name,
+                constraint_name=self.name,
             )
         return None
 

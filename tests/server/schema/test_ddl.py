@@ -1,0 +1,161 @@
+"""DDL through the server, beside the same on one PostgreSQL."""
+
+import asyncpg
+import pyarrow as pa
+import pytest
+
+from tests.support.fleet import T
+
+FIXED = "CREATE TABLE kinds (id int PRIMARY KEY); INSERT INTO kinds VALUES (1), (2);"
+TENANTS = """
+CREATE SCHEMA t_a CREATE TABLE users (id int); CREATE SCHEMA t_b CREATE TABLE users (id int);
+CREATE TABLE plans (id int); CREATE TYPE mood AS ENUM ('sad');
+"""
+MIGRATION = """
+DROP TABLE IF EXISTS nothing
+DROP TABLE nothing
+CREATE TABLE IF NOT EXISTS t ()
+CREATE TYPE mood AS ENUM ('sad')
+ALTER TYPE mood ADD VALUE 'fine'
+BEGIN
+CREATE TABLE notes (id serial PRIMARY KEY, body text UNIQUE, mood mood)
+INSERT INTO notes (body) VALUES ('a'), ('b')
+SAVEPOINT s
+ALTER TABLE t ADD c int DEFAULT 3
+SELECT sum(c) FROM t
+SELECT attname FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum > 0 ORDER BY attnum
+INSERT INTO notes (body) VALUES ('a')
+SELECT count(*) FROM pg_class
+COMMENT ON TABLE t IS 'too late'
+ROLLBACK TO s
+SELECT * FROM t WHERE k = 1
+LOCK t, notes
+COMMIT
+SELECT body FROM notes ORDER BY 1
+LOCK t
+CREATE TABLE gone (); SELECT 1 / 0
+SELECT to_regclass('gone')
+ALTER TABLE t ADD CHECK (k <> 5)
+INSERT INTO t VALUES (9, 1, 9)
+ALTER TABLE t ADD UNIQUE (a)
+CREATE UNIQUE INDEX some_a ON t ((a + 1)) WHERE k < 9
+CREATE UNIQUE INDEX CONCURRENTLY ON t (a, b)
+DROP INDEX CONCURRENTLY some_a
+BEGIN; VACUUM t
+ROLLBACK
+VACUUM ANALYZE t
+REINDEX TABLE t
+CREATE TABLE totals (parity, total) AS SELECT k % 2, sum(a) FROM t GROUP BY 1
+CREATE TABLE IF NOT EXISTS totals AS SELECT 1
+SELECT k INTO few FROM t UNION SELECT 0 ORDER BY 1 LIMIT 3
+SELECT (SELECT sum(k) FROM few), * FROM totals ORDER BY 2
+CREATE MATERIALIZED VIEW odd AS SELECT k FROM t WHERE k % 2 = 1
+CREATE VIEW highest AS SELECT max(k) FROM t
+DELETE FROM t WHERE k = 1
+REFRESH MATERIALIZED VIEW odd
+SELECT count(*), (TABLE highest) FROM odd
+CREATE FUNCTION twice(int) RETURNS int IMMUTABLE RETURN 2 * $1
+ALTER FUNCTION twice(int) RENAME TO doubled
+DO $$ BEGIN RAISE NOTICE 'once'; ALTER TABLE few ADD n int; UPDATE few SET n = 1; END $$
+SELECT sum(doubled(n)) FROM few
+CREATE ROLE ddl_reader; GRANT pg_monitor TO ddl_reader; DROP ROLE ddl_reader
+GRANT SELECT ON t, kinds TO PUBLIC
+COMMENT ON COLUMN public.t.a IS 'any'
+CREATE SCHEMA aside CREATE TABLE log (n int)
+INSERT INTO aside.log VALUES (1)
+DROP SCHEMA aside CASCADE
+TRUNCATE notes, kinds RESTART IDENTITY
+BEGIN READ ONLY; DROP TABLE few
+ROLLBACK
+DROP TABLE few, totals
+SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1
+""".strip().split("\n")
+REFUSED = """
+CREATE TEMPORARY TABLE new (n int)
+CREATE TABLE pg_temp.new AS SELECT 1
+CREATE MATERIALIZED VIEW new AS SELECT count(*) FROM t
+ALTER SYSTEM SET work_mem = '1MB'
+CREATE DATABASE new
+GRANT CONNECT ON DATABASE postgres TO PUBLIC
+ALTER TABLE t ADD n serial
+ALTER TABLE kinds RENAME TO new
+CREATE TABLE new (id int PRIMARY KEY); ALTER TABLE t ADD FOREIGN KEY (a) REFERENCES new NOT VALID
+ALTER TABLE kinds ADD FOREIGN KEY (id) REFERENCES t NOT VALID
+DO $$ BEGIN INSERT INTO spread VALUES (1); END $$
+DO $$ BEGIN IF EXISTS (SELECT FROM t WHERE k = 1) THEN CREATE TABLE new (); END IF; END $$
+INSERT INTO spread VALUES (1)
+""".strip().split("\n")
+
+
+async def outcomes(connection, statements):
+    """Each one's rows, tag or error, with its notices."""
+    seen = []
+    connection.add_log_listener(lambda _, notice: seen.append(notice.message))
+    for sql in statements:
+        is_query = sql.startswith("SELECT") and " INTO " not in sql
+        try:
+            outcome = await (connection.fetch if is_query else connection.execute)(sql)
+        except asyncpg.PostgresError as error:
+            outcome = f"{error.sqlstate} {error.constraint_name}"
+        seen.append(f"{sql}: {outcome}")
+    return "\n".join(seen)
+
+
+async def test_a_migration_has_one_servers_outcome(fleet, serve, session):
+    shop = await fleet(T + FIXED, replicated=["kinds"])
+    client = await session((await serve(shop.executor)).dsn)
+    ours, theirs = [await outcomes(one, MIGRATION) for one in (client, shop.oracle)]
+    assert ours == theirs
+    definitions = """SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' UNION ALL
+        SELECT conname FROM pg_constraint WHERE connamespace = 'public'::regnamespace ORDER BY 1"""
+    for shard in shop.shards:
+        assert await shard.fetch(definitions) == await shop.oracle.fetch(definitions)
+
+
+async def test_what_has_no_such_outcome_is_refused(fleet, serve, session):
+    spread = "CREATE TABLE spread AS TABLE t;"
+    shop = await fleet(T + FIXED + spread, replicated=["kinds"], files={"f": pa.table({"n": [4]})})
+    client = await session((await serve(shop.executor)).dsn)
+    assert await outcomes(client, REFUSED) == "\n".join(f"{sql}: 0A000 None" for sql in REFUSED)
+    with pytest.raises(asyncpg.UniqueViolationError):
+        await client.execute("CREATE UNIQUE INDEX CONCURRENTLY new ON t (b) WHERE k IN (1, 2)")
+    for shard in shop.shards:
+        assert await shard.fetchval("SELECT to_regclass('new')") is None
+
+    # A table that one shard has is changed there, and files can fill a new one.
+    await shop.shards[2].execute("CREATE TABLE rare (n int)")
+    assert await client.execute("ALTER TABLE rare ADD m int") == "ALTER TABLE"
+    assert await client.execute("CREATE TABLE new AS SELECT n + $1 AS n FROM f", 1) == "SELECT 1"
+    assert await client.fetchval("SELECT n FROM new") == 5
+
+
+async def test_another_executor_sees_the_change(fleet, connect, serve, session):
+    shop = await fleet()
+    other = await connect(shop.dsns)
+    client, reader = [await session((await serve(one)).dsn) for one in (shop.executor, other)]
+    assert await reader.fetchval("SELECT sum(a) FROM t") == 36
+    with pytest.raises(asyncpg.ReadOnlySQLTransactionError):
+        await reader.execute("DROP TABLE t")
+    await client.execute("ALTER TABLE t RENAME a TO c; CREATE TABLE u AS SELECT max(c) FROM t")
+    assert tuple(await reader.fetchrow("SELECT sum(c), (TABLE u) FROM t")) == (36, 8)
+
+
+async def test_what_tenants_share_is_changed_once(new_database, connect, serve, session):
+    dsn = await new_database(TENANTS)
+    tenants = await connect({n: {"dsn": dsn, "schema": n} for n in ("t_a", "t_b")}, writable=True)
+    client, database = await session((await serve(tenants)).dsn), await session(dsn)
+    await client.execute("""
+        CREATE EXTENSION hstore; CREATE SCHEMA aside; CREATE TABLE aside.log (n int);
+        ALTER TYPE mood ADD VALUE 'fine'; CREATE INDEX by_plan ON plans (id);
+        CREATE TABLE posts (tags hstore); CREATE INDEX by_user ON public.users (id);
+        CREATE TABLE IF NOT EXISTS plans (); CREATE VIEW public.cheap AS TABLE plans""")
+    await client.execute("VACUUM")
+    made = await database.fetch("""SELECT oid::regclass::text FROM pg_class WHERE oid >= 16384
+        AND relkind IN ('r', 'i', 'v') AND relname !~ '^pg_' ORDER BY 1""")
+    assert " ".join(name for (name,) in made) == (
+        "aside.log by_plan cheap plans t_a.by_user t_a.posts t_a.users "
+        "t_b.by_user t_b.posts t_b.users"
+    )
+    assert await database.fetchval("SELECT 'public.hstore'::regtype::text") == "hstore"
+    with pytest.raises(asyncpg.FeatureNotSupportedError):
+        await client.execute("INSERT INTO users VALUES (1)")
