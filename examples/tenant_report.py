@@ -30,7 +30,7 @@ ORDER BY billed
 def report(dsn):
     tenants = {"dsn": dsn, "schemas": "tenant_*", "exclude": ["tenant_template"]}
     # Isolated, so that one tenant's user 1 never meets another's invoices.
-    with asyncexec.sync.connect(discover=tenants, isolated=True) as executor:
+    with asyncexec.sync.connect(discover=tenants, isolated="joins") as executor:
         result = executor.run(REPORT, 1)
     for row in [result.columns, *result.rows()]:
         print("{:<14}{:>6}{:>9}{:>8}".format(*("-" if v is None else str(v) for v in row)))

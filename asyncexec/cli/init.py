@@ -6,12 +6,15 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.exits import Exit, say
 from asyncexec.cli.inputs import refuse_own_input
 from asyncexec.cli.inspection import Inspector, grouped, table_names
+from asyncexec.cli.lineage import declared, followers, read_edges
+from asyncexec.cli.proposal import Proposal, propose
 from asyncexec.cli.sources import DEFAULT_FILE, Sources, find_sources, require_a_match
 from asyncexec.config.toml_file import is_relative_path
 from asyncexec.errors import Error, listed
@@ -22,7 +25,7 @@ _PASSWORD = re.compile(r"://[^/@]*:(?!\$\{)[^/@]+@|\bpassword\s*=\s*+(?!['\"]?\$
 # Each option that is worth knowing of at the start: an example, and what it is for.
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "replicated": (["countries"], "Tables with the same rows in every database, read only once."),
-    "isolated": (True, "Whether the shards are tenants, so that joins stay within each."),
+    "isolated": ("joins", "For shards that are tenants: answers as if their ids did not collide."),
     "timeout": (30, "Seconds for a query. Without it there is no limit."),
     "memory_limit": ("1GB", "For one query. Sorts, groups and joins spill to disk past it."),
     "pool_size": (10, "Connections to each database."),
@@ -32,11 +35,14 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 _PLACEMENT = """\
 # A placement is your promise that rows with equal keys are on one shard, which keeps their joins
 # there. With a method (modulo, hash, range or list), a condition on the key also skips shards.
-# `asyncexec check` tests the promise.
-# [[placements]]
-# keys = { customers = "id", orders = "customer_id" }
-# method = "modulo"
-"""
+# `asyncexec check` tests the promise."""
+_EXAMPLE = Proposal({"customers": "id", "orders": "customer_id"}, "modulo")
+
+
+class _Findings(NamedTuple):
+    alike: list[str]  # the small tables that have the same rows on every shard that was read
+    proposal: Proposal | None
+    followers: dict[str, list[str]]  # with their parents
 
 
 async def run(arguments: Namespace) -> int:
@@ -44,7 +50,7 @@ async def run(arguments: Namespace) -> int:
     sources = find_sources(arguments, default_file=False)
     refuse_own_input(arguments, sources)
     with Destination(path, force=arguments.force, mode=_OWNER_ONLY) as destination:
-        text = "".join(f"{line}\n" for line in _lines(sources, await _look_alike(sources), path))
+        text = "".join(f"{line}\n" for line in _lines(sources, await _inspect(sources), path))
         destination.write(text.encode(errors="replace"))
     if path != "-":
         config = "" if path == DEFAULT_FILE else f" --config {shlex.quote(path)}"
@@ -54,8 +60,7 @@ async def run(arguments: Namespace) -> int:
     return Exit.SUCCESS
 
 
-async def _look_alike(sources: Sources) -> list[str]:
-    """The small tables that have the same rows on some of the shards, and are on all of those."""
+async def _inspect(sources: Sources) -> _Findings:
     executor = sources.connect()
     try:
         try:
@@ -68,13 +73,24 @@ async def _look_alike(sources: Sources) -> list[str]:
         layouts = await inspector.on_each(inspector.layout, sample)
         for cause, shards in grouped({n: e.message for n, e in inspector.failures.items()}):
             say(f"warning: {listed(shards)}: {cause}")
-        return [name for name in table_names(layouts) if await inspector.are_copies(name, layouts)]
+        alike = [name for name in table_names(layouts) if await inspector.are_copies(name, layouts)]
+        edges, (placed, replicated) = (
+            await read_edges(inspector, layouts),
+            declared(inspector, layouts),
+        )
+        replicated.update(() if replicated else alike)
+        proposal = None
+        if not (placed or inspector.options.isolated):
+            with suppress(Error):  # it is only advice
+                proposal = await propose(inspector, layouts, edges, replicated)
+        following = followers(edges, proposal.keys if proposal else placed, replicated)
+        return _Findings(alike, proposal, following)
     finally:
         await executor.close()
 
 
-def _lines(sources: Sources, alike: list[str], path: str) -> Iterator[str]:
-    options = dict(sources.options)
+def _lines(sources: Sources, found: _Findings, path: str) -> Iterator[str]:
+    options, alike = dict(sources.options), found.alike
     searches, placements, files = (
         options.pop(k, None) for k in ("discover", "placements", "files")
     )
@@ -98,11 +114,22 @@ def _lines(sources: Sources, alike: list[str], path: str) -> Iterator[str]:
     if files:
         yield "\n# Files as tables. A relative path starts at this file's folder."
         yield from _table("[files]", {name: _from(path, file) for name, file in files.items()})
+    if found.followers:
+        yield "\n# With the placement below, these tables follow their parents, and need no entry:"
+        for child, parents in found.followers.items():
+            first, *others = (_value(_unquoted(name)) for name in (child, *parents))
+            yield f"#   {first} follows {' and '.join(others)}"
     for placement in placements or ():
         yield ""
         yield from _table("[[placements]]", placement)
     if not placements:
-        yield f"\n{_PLACEMENT.rstrip()}"
+        yield f"\n{_PLACEMENT}"
+        if found.proposal:
+            yield "# This one fits the foreign keys, and the rows that were sampled."
+        keys, method = found.proposal or _EXAMPLE
+        entries: dict[str, object] = {"keys": {_unquoted(t): _unquoted(k) for t, k in keys.items()}}
+        entries |= {"method": method} if method else {}
+        yield from (f"# {line}" for line in _table("[[placements]]", entries))
 
 
 def _unquoted(name: str) -> str:

@@ -98,6 +98,9 @@ class Table(NamedTuple):
     def columns(self) -> list[str]:
         return [part.name for part in self.parts if part.kind == "column"]
 
+    def is_required(self, column: str) -> bool:
+        return self.parts.get(Part("column", column), "").endswith("NOT NULL")
+
 
 Layout = dict[str, Table]  # by the name that a statement on the shard would write
 

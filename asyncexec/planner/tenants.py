@@ -45,10 +45,12 @@ def refuse_mixing(bound: Bound) -> None:
             f"this query would combine rows of different tenants (in {names})",
             hint=Phrase(
                 "Connect with ",
+                Option.ISOLATED_JOINS,
+                " to pair rows only within a tenant. ",
                 Option.ISOLATED,
-                " to run it within each tenant, or with ",
+                " also runs each subquery once in each tenant, and ",
                 Option.NOT_ISOLATED,
-                " to let it span them; or join on _shard too.",
+                " pairs any rows. Or join on _shard too.",
             ),
         )
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.text import Text
 
-from asyncexec.cli.check import drift, keys, rows, servers
+from asyncexec.cli.check import drift, keys, parents, rows, servers
 from asyncexec.cli.check.findings import Section
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.drawing import Grid, Heading, console_on
@@ -61,6 +61,9 @@ async def run(arguments: Namespace) -> int:
                     add(trial)
                 if inspector.file_names:
                     add(await drift.open_files(executor.only(*inspector.shards), inspector))
+                if inspector.options.placements:
+                    reads = not arguments.quick
+                    add(*await parents.check_foreign_keys(inspector, layouts, reads_rows=reads))
                 if not arguments.quick:
                     add(await rows.compare_replicated(inspector, layouts))
                     add(await rows.find_misplaced(executor, inspector, layouts, visits))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from asyncexec.cli.check.findings import Section
 from asyncexec.cli.exits import counted
 from asyncexec.cli.inspection import Inspector, Layout, as_in_sql, holders, table_names
+from asyncexec.cli.lineage import declared, followers, read_edges
 from asyncexec.cli.run import StatementRun
 from asyncexec.cli.sources import Sources
 from asyncexec.cli.statement import Request
@@ -57,8 +58,9 @@ async def find_repeated(
     sources: Sources, inspector: Inspector, layouts: Mapping[str, Layout]
 ) -> Section:
     section = Section("Unique keys", "none repeats")
-    known, placements = table_names(layouts), inspector.options.placements
-    placed = {as_in_sql(name, known) for placement in placements for name in placement.keys}
+    placed, replicated = declared(inspector, layouts)
+    if placed:
+        placed.update(followers(await read_edges(inspector, layouts), placed, replicated))
     if not (tables := _shared_tables(inspector, layouts, placed)):
         section.when_well = "none spans shards"
         return section

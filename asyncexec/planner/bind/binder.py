@@ -14,6 +14,7 @@ from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.queries import Binder
 from asyncexec.planner.bind.tables import TableLookup
 from asyncexec.planner.bind.writes import bind_write, note_inserted_keys
+from asyncexec.planner.isolation.rewrite import isolate_joins
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.operators import Lock
@@ -63,6 +64,8 @@ def bind(
         if source.is_implied:  # its function runs there, wherever its rows lie
             source.table = replace(source.table, unread=[*shards])
     bound.locks = contains(bound.block, Lock)
+    if catalog.options.isolated == "joins":
+        isolate_joins(catalog, bound, pruned=hosts is not None)
     _rename_namesakes(bound.block)
     link_tables(catalog, bound)
     if catalog.options.runs_per_tenant:

@@ -79,6 +79,7 @@ class CteName:
     name: str
     columns: list[str] | None  # None if only the server knows them
     recursive: bool = False
+    stays_in_tenant: bool = False  # each row of the recursion comes from rows of its own tenant
 
 
 Term = tuple[Source, str]  # a column of an item of FROM

@@ -110,7 +110,8 @@ class CteScan(Leaf):
     @cached_property
     def distribution(self) -> Distribution:
         rows = self.body.distribution if self.body else ANYWHERE
-        return SCATTERED if self.cte.recursive and rows.spread else _as_source(rows, self.source)
+        spans_shards = self.cte.recursive and rows.spread and not self.cte.stays_in_tenant
+        return SCATTERED if spans_shards else _as_source(rows, self.source)
 
     def signature(self) -> Hashable:
         return self.cte.name, signature(self.written_alias)

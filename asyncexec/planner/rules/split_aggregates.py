@@ -27,6 +27,7 @@ from asyncexec.planner.logical.expressions import (
     Outputs,
     Param,
     expression,
+    identity_of,
     input_column,
     kind_of,
     parsed,
@@ -45,6 +46,7 @@ from asyncexec.planner.logical.plan import (
     is_volatile,
     reads_shards,
 )
+from asyncexec.planner.logical.relations import subplans_in
 from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.logical.tree import Expr, TreeNode, signature, transform
 from asyncexec.planner.logical.type_names import is_users
@@ -83,12 +85,14 @@ async def split_aggregates(context: Context, block: Block, rows: Distribution) -
     if any(map(BuiltIns(context).may_call_another, unusual)):
         return None
     with suppress(_NoPartialForm):
-        return await _split(context, block, calls, rows.shards[0])
+        return await _split(context, block, calls, rows)
     return None
 
 
-async def _split(context: Context, block: Block, calls: list[Call], shard: str) -> Split:
-    splitter = _Splitter(block, await _argument_types(context, block, calls, shard))
+async def _split(context: Context, block: Block, calls: list[Call], rows: Distribution) -> Split:
+    shard = rows.shards[0]
+    types = await _argument_types(context, block, calls, shard)
+    splitter = _Splitter(block, types, adds_counts=_distinct_counts_add_up(block, calls, rows))
     named = block.named().over(NO_ROWS)
     finish = named.with_(*rewritten_after_grouping(named, splitter.combined, splitter.regroup))
     if context.isolated and reads_shards(finish.root):
@@ -115,6 +119,18 @@ async def _split(context: Context, block: Block, calls: list[Call], shard: str) 
 
     reason = "its aggregates are finished by a server"
     return Split(part, replace(transform(finish, summed), reason=reason))
+
+
+def _distinct_counts_add_up(block: Block, calls: list[Call], rows: Distribution) -> bool:
+    """Whether no row that one counts is in two of the partial groups that make one group.
+
+    Rows that are sent may come in batches. Grouping sets, and any other DISTINCT, split groups.
+    """
+    return not (subplans_in(block) or block.has_grouping_sets) and all(
+        rows.keeps_together([*filter(None, map(identity_of, counted_fields(call)))])
+        for call in calls
+        if "agg_distinct" in call.fields
+    )
 
 
 def _changes_volatile_calls(block: Block, calls: list[Call]) -> bool:
@@ -148,8 +164,11 @@ async def _argument_types(
 class _Splitter(Outputs):
     """Gathers the `values` that each part gives, while it rewrites what uses them."""
 
-    def __init__(self, block: Block, argument_types: dict[Hashable, PgType]) -> None:
+    def __init__(
+        self, block: Block, argument_types: dict[Hashable, PgType], *, adds_counts: bool
+    ) -> None:
         super().__init__()
+        self._adds_counts = adds_counts
         self.grouped: list[int] = []
         self._block = block
         self._types = argument_types
@@ -201,6 +220,8 @@ class _Splitter(Outputs):
         if counts := as_counts(call, self._block):
             return transform(counts, self.combined)
         ignores_repeats = function in SELF_MERGING and function != "bit_xor"
+        if "agg_distinct" in fields and self._adds_counts:
+            return self._count(call)
         if "agg_distinct" in fields and not ignores_repeats:
             return self._of_distinct_values(call)
         if function in (*PAIRS, "regr_count") and "agg_order" not in fields:

@@ -72,7 +72,7 @@ def _check_has_no_tenants(context: Context, block: Block) -> None:
     if block.has(Insert) or table.named_shard:
         return
     is_shared = len(table.holders) == 1 and len(table.relations) + len(table.missing) > 1
-    if (shards.are_tenants or context.isolated) and not (table.replicated or is_shared):
+    if (shards.are_tenants or context.options.isolated) and not (table.replicated or is_shared):
         mentioned = any(name == SHARD for _, name in terms_in(block.conditions))
         raise PlanError(
             f'this statement would change "{table.name}" in every tenant, since it names no shard',
