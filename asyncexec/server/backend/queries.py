@@ -29,6 +29,13 @@ Check = Callable[[Planned], None]
 _PLAIN, _FIRST_ROW = ExecuteOptions(), ExecuteOptions(first_row_only=True)
 
 
+class _Describing(Planning):
+    """Nothing runs, so a call such as `lastval()` needs no value yet, and a lock no place."""
+
+    def settle_session_calls(self) -> None:
+        return None
+
+
 class _Trial(Portal):
     """One whose failure leaves the transaction as it is, so that another can be tried."""
 
@@ -101,7 +108,7 @@ class Queries:
         return HeldAnswer.of_texts(options.columns, options.rows(rendered), "EXPLAIN")
 
     async def _describe(self, sql: str, only: Only, verified: bool) -> tuple[Description, bool]:
-        portal = _Trial(Planning(self._session.context(only), Statement(sql, only), ()))
+        portal = _Trial(_Describing(self._session.context(only), Statement(sql, only), ()))
         description = await portal.describe(verified=verified)
         is_query = portal.planned is not None and "SelectStmt" in portal.planned.parsed.statement
         return description, is_query or bool(description.columns)
