@@ -22,6 +22,7 @@ from asyncexec.runtime.lazy_task import LazyTask
 from asyncexec.runtime.spool import Spool
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.runtime.tasks import failure_of
+from asyncexec.sql.outline import outline
 from asyncexec.values.batch import Batch
 
 _IN_FAILED_TRANSACTION = "25P02"
@@ -97,6 +98,8 @@ class RunningScan:
         spec.compared = self._state.role.compared
         spec.drains = query.partial and not use.essential
         spec.volatile = use.volatile and (use.planned or "(" in spec.sql)  # else it has no call
+        # A query that was written by hand comes from no client of a server.
+        spec.may_leave_objects = spec.volatile and (use.planned or not outline(spec.sql).is_query)
         spec.undone = use.frees_locks and use.only_reads
         if connections.writable:
             spec.writes = use.may_write and not scope.hypothetical

@@ -29,8 +29,15 @@ COMMIT = messages.command("COMMIT")
 UNLOCK = messages.command("SELECT pg_catalog.pg_advisory_unlock_all()")
 RESET = (
     *(messages.command(f"RESET {x}") for x in ("ALL", "SESSION AUTHORIZATION", "ROLE")),
+    messages.command("DISCARD TEMP"),
     UNLOCK,
 )
+# What else a function can leave in a session. The executor's own statements stay prepared.
+SWEEP = messages.command("""DO $$ DECLARE kept text; BEGIN
+FOR kept IN SELECT name FROM pg_catalog.pg_prepared_statement() WHERE from_sql LOOP
+    EXECUTE pg_catalog.format('DEALLOCATE %I', kept);
+END LOOP;
+EXECUTE 'CLOSE ALL'; UNLISTEN *; END $$""")
 # A read ends this way too, which undoes any setting that it changed.
 ROLLBACK = messages.command("ROLLBACK")
 ASK_PID = messages.command("SELECT pg_catalog.pg_backend_pid()")

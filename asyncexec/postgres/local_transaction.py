@@ -22,6 +22,7 @@ from asyncexec.postgres.commands import (
     ROLLBACK_TO,
     SAVEPOINT,
     SHOW_WARNINGS,
+    SWEEP,
     UNLOCK,
 )
 from asyncexec.postgres.connect import refusals
@@ -89,6 +90,7 @@ class LocalTransaction:
         self._replayer = None if replay is None else Replayer[_Written](replay)
         self.keeps_effects = mode.writable or replay is not None  # such as locks and settings
         self.may_hold_session_locks = False
+        self.may_leave_objects = False  # such as prepared statements
         self.rollback: PipelinedRequest | None = None  # which nobody need wait for
         self.connection = connection
         self.shared = shared
@@ -192,6 +194,7 @@ class LocalTransaction:
         elif last and not self.shared:
             unlock = [UNLOCK] * self.may_hold_session_locks
             after = [COMMIT, *self._reset] if self._writable else [*unlock, ROLLBACK]
+            after += self._sweep_for_a_pooler
         first = list(map(Step, before))
         if self._locks is not None:
             first += self._set_up(self._locks)
@@ -332,7 +335,8 @@ class LocalTransaction:
         changed = self._replayer.replay.settings if self._replayer and self.wrote else ()
         settings = [set_locally(changed)] if changed else []
         triggers = map(Step, [*settings, *deferred.before_commit(self._written_paths)])
-        request = self._send([*triggers, Step(SHOW_WARNINGS), *steps, *map(Step, self._reset)])
+        reset = map(Step, [*self._reset, *self._sweep_for_a_pooler])
+        request = self._send([*triggers, Step(SHOW_WARNINGS), *steps, *reset])
         self.ending = Ending(request, steps[-1])
         return request
 
@@ -343,11 +347,19 @@ class LocalTransaction:
         if self.reset_later:
             for command in RESET:
                 self._send_control(command)
+        if (self.may_leave_objects or self.reset_later) and self.connection.is_direct:
+            self._send_control(SWEEP)
+
+    @property
+    def _sweep_for_a_pooler(self) -> Sequence[bytes]:
+        """It takes its server back with the request that ends a transaction. Else it can wait."""
+        return [SWEEP] if self.may_leave_objects and not self.connection.is_direct else ()
 
     def _end_by_rollback(self) -> None:
         """In one request, since a pooler takes its server back after the first."""
         self._begun = False
-        self.rollback = self._send_control(ROLLBACK, *[UNLOCK] * self.may_hold_session_locks)
+        unlock = [UNLOCK] * (self.may_hold_session_locks or self._writable)  # as a trigger may
+        self.rollback = self._send_control(ROLLBACK, *unlock, *self._sweep_for_a_pooler)
 
     def give_up(self) -> None:
         """Drop the connection, whose state is unknown."""

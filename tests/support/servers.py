@@ -31,6 +31,7 @@ _UNAWAITED = b"".join(
             limit_watcher._COUNTS,
             decisions._LAZILY,
             commands.UNLOCK,
+            commands.SWEEP,
         ),
         *(ledger.ASK_PLACES, ledger.ASK_LINEAGE, gate.OPEN, gate.ALLOW_STALL, wait_graph.ASK_WAITS),
         *map(messages.command, (decisions._AS_ROLE, decisions._DELETE, decisions._UNLINK)),

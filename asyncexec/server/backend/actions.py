@@ -22,7 +22,7 @@ _PLANNED = re.compile(
 )
 # Few statements have any of these, and the others are spared a closer look.
 _PERSONAL = re.compile(
-    r"_advisory_|pg_(?:backend_pid|cursors|prepared_st|settings)|current_setting"
+    r"_advisory_|pg_(?:backend_pid|cursors|prepared_st|settings)|current_setting|set_config"
 )
 _BINARY, _SCROLL, _NO_SCROLL, _HOLD = 0x1, 0x2, 0x4, 0x20  # of a cursor's options
 

@@ -8,6 +8,7 @@ from asyncexec.errors import ShardUnavailable, UnsupportedError
 from asyncexec.execution.requirements import requirements_of
 from asyncexec.planner.planning import Planned
 from asyncexec.postgres.metadata_query import Description
+from asyncexec.server.backend import read_only
 from asyncexec.server.backend.actions import Query, read_query
 from asyncexec.server.backend.answers import Answer, HeldAnswer, QueryAnswer
 from asyncexec.server.backend.explain import ExplainOptions
@@ -119,6 +120,8 @@ class Queries:
         session, only = self._session, self._settings.only
         if session.block is not None:
             await session.block.reach(only)
+        if query.is_personal and not session.options.writable:
+            read_only.check_query(query.sql, args)
         if query.is_personal or query.may_write:
             options = options._replace(discloses=self._read_settings(query, args))
         if query.catalog is not None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.postgres.metadata_query import Description
-from asyncexec.server.backend import actions
+from asyncexec.server.backend import actions, read_only
 from asyncexec.server.backend.actions import Action, Query, read_action
 from asyncexec.server.backend.answers import Answer, HeldAnswer, QueryAnswer
 from asyncexec.server.backend.arguments import values_of
@@ -127,6 +127,8 @@ class Runner:
             case actions.Copy(sql):
                 return f"COPY {await self._copy(sql)}"
             case Definition():
+                if action.kind == "DoStmt" and not self.session.options.writable:
+                    read_only.check_block(action.sql)
                 await self._reach()
                 return await self._schema.define(action, only, args)
             case actions.Refused(message, hint):
