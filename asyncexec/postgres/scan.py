@@ -73,7 +73,9 @@ class Scan:
         self._custom = any(isinstance(arg, Lifted) for arg in spec.args)
         # A name may mean something new to a new plan, and still the old to a kept statement.
         assumed = guard.name if guard else spec.known is None
-        self._key = (spec.sql, self._declared_oids, spec.settings, assumed, self._custom)
+        # A server's many clients each have a name, on which no statement's meaning depends.
+        settings = spec.settings and tuple(s for s in spec.settings if s[0] != "application_name")
+        self._key = (spec.sql, self._declared_oids, settings, assumed, self._custom)
         self._preparations = 0
         self._gave_rows = False
         self._asks_collations = spec.compared
@@ -373,6 +375,7 @@ class Scan:
         # Each of many shards may fail, and would have all the requests behind it sent again.
         repeatable &= not (self._spec.drains and self._transaction.failures > 1)
         self._transaction.may_hold_session_locks |= self._spec.volatile or bool(self._spec.first)
+        self._transaction.may_leave_objects |= self._spec.may_leave_objects
         request = await self._transaction.send(
             steps,
             last=last,

@@ -47,6 +47,7 @@ class ScanSpec:
     writes: bool = False  # or locks rows; it runs to its end
     may_write: bool = False  # so its database takes part in the commit if it did
     volatile: bool = False  # it may call a function that takes a session's lock
+    may_leave_objects: bool = False  # in its session, by such a function
     undone: bool = False
     final: bool = False  # its failure ends its transaction, so it needs no savepoint
     data: bytes = b""  # of a COPY

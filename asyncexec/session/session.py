@@ -219,7 +219,7 @@ class Session:
         self._check_open()
         block, settings, (timeout, partial, atomic) = self.block, self.settings, options[:3]
         if options.discloses:
-            settings = replace(settings, withheld=settings.withheld - options.discloses)
+            settings = replace(settings, disclosed=options.discloses)
         if atomic is not None and not checks.flag("atomic", atomic) and block is not None:
             raise PlanError(
                 "in a transaction, give `atomic` to transaction(), which commits it all"

@@ -30,7 +30,10 @@ def planning_part(settings: SessionSettings) -> SessionSettings:
     """Equal for sessions that can share a catalog and plans."""
     pairs = {name.lower(): value for name, value in settings.given}
     given = sorted(pair for pair in pairs.items() if pair[0] in _PLANNING_NAMES)
-    return replace(settings, given=tuple(given), withheld=frozenset(), fills_first_shard=False)
+    none = frozenset[str]()
+    return replace(
+        settings, given=tuple(given), withheld=none, disclosed=none, fills_first_shard=False
+    )
 
 
 class CommonSettings:

@@ -26,6 +26,7 @@ class SessionSettings:
     locks_on: str | None = None
     # The names of those that the session's front end obeys itself, so that no shard is sent them.
     withheld: frozenset[str] = frozenset()
+    disclosed: frozenset[str] = frozenset()  # of those, to one statement that may read them
     # A table that the configuration does not name takes its new rows on its first shard.
     fills_first_shard: bool = False
 
@@ -50,7 +51,8 @@ class SessionSettings:
 
     @cached_property
     def sent(self) -> Settings:
-        return tuple(pair for pair in self.given if pair[0].lower() not in self.withheld)
+        unsent = self.withheld - self.disclosed
+        return tuple(pair for pair in self.given if pair[0].lower() not in unsent)
 
     @cached_property
     def _in_order(self) -> Settings:

@@ -18,7 +18,8 @@ SELECT pg_backend_pid(), current_user, current_setting('app.tenant', true) > '' 
        (SELECT count(*) FROM pg_prepared_statements), (SELECT count(*) FROM pg_cursors),
        session_user, to_regclass('pg_temp.left_over'),
        (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()),
-       (SELECT array_agg(name || '=' || setting ORDER BY name) FROM pg_settings)"""
+       (SELECT array_agg(name || '=' || setting ORDER BY name) FROM pg_settings
+        WHERE name !~ '^plpgsql')"""
 
 
 @pytest.fixture
