@@ -81,6 +81,7 @@ async def test_a_read_only_server_refuses_every_write(fleet, serve, client):
     ):
         assert await sqlstate_of(reader.execute(sql)) == "25006", sql
         await reader.execute("ROLLBACK")
+    assert await reader.execute("BEGIN; LOCK t IN ACCESS SHARE MODE") == "LOCK TABLE"
     await made.assert_same_rows()
     assert not any([await one.fetchval("SELECT is_called FROM s") for one in made.shards])
 

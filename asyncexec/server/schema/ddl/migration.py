@@ -8,7 +8,7 @@ from time import monotonic
 
 from asyncexec.errors import Error, PlanError, UnsupportedError, listed, read_only
 from asyncexec.nodes import Append
-from asyncexec.nodes.labelled import Labelled
+from asyncexec.nodes.labelled import Labelled, status_row
 from asyncexec.nodes.shard_statement import ShardStatement
 from asyncexec.postgres.protocol.settings import Settings
 from asyncexec.server.schema.ddl import checks
@@ -28,6 +28,7 @@ from asyncexec.sql.outline import outline
 from asyncexec.topology.shard import Shard
 
 _COMMITS_INSIDE = "2D000"
+_STATUS = status_row("", "").columns[1:]
 
 
 @dataclass(frozen=True)
@@ -142,16 +143,16 @@ class Migration:
             done = f"It has been done on {listed([n for n in names if n not in outcome.failures])}."
             failure.detail = " ".join(filter(None, [failure.detail, done]))
             raise failure
-        return _tags(outcome) or [outline(sql).command]
+        return _tags(outcome) or [outline(sql).command.replace("LOCK", "LOCK TABLE")]
 
 
 def _tags(outcome: Outcome) -> list[str]:
-    if outcome.changed_rows is None and len(outcome.columns) > 1:
+    # A read-only executor counts no rows, and keeps no tags.
+    if outcome.changed_rows is None and outcome.columns[1:] not in ((), _STATUS):
         raise UnsupportedError(
             "a procedure with output parameters cannot be called, since each shard gives its own",
             sqlstate="0A000",
             hint="Make it a function, and select it.",
         )
-    return [
-        tag for batch in outcome.batches if batch.columns for tag in batch.arrays[1].to_pylist()
-    ]
+    found = (batch.arrays[1].to_pylist() for batch in outcome.batches if batch.columns)
+    return [tag for tags in found for tag in tags if tag]
