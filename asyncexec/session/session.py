@@ -113,6 +113,13 @@ class Session:
         return self._settings if self.block is None else self.block.settings
 
     @property
+    def surviving_settings(self) -> SessionSettings:
+        """A failure undoes those since the last savepoint, even before the rollback."""
+        if (block := self.block) is None or not block.has_failed:
+            return self.settings
+        return block.marks[-1].settings if block.marks else self._settings
+
+    @property
     def status(self) -> TransactionStatus:
         if self.block is None:
             return TransactionStatus.IDLE

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.fleet import T
+from tests.support.random_sessions import steps
+from tests.support.soak import share
 from tests.support.transcripts import Twins, bind, close, describe, execute, parse, run
 
 pytestmark = pytest.mark.usefixtures("server")
@@ -189,3 +191,10 @@ async def test_settings_and_notices(twins):
         *("DO $$ BEGIN RAISE NOTICE 'once'; END $$", "DROP TABLE IF EXISTS absent"),
         *("SET client_min_messages = error", "SELECT noisy(1)", "COMMIT"),
     )
+
+
+async def test_random_sessions(twins):
+    pair = await twins()
+    for seed in share(range(100), 100, "sessions"):
+        await pair.agree(*steps(seed, 100))
+    await pair.fleet.assert_same_rows()

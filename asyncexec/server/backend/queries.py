@@ -138,7 +138,8 @@ class Queries:
     def _read_settings(self, query: Query, args: Sequence[object]) -> frozenset[str]:
         """Those that it may read, of the ones that shards are otherwise spared."""
         settings = self._session.settings
-        read = {APPLICATION} if query.may_write else set()  # as a trigger that audits does
+        # A trigger that audits may read this one.
+        read = {APPLICATION} if query.may_write and settings.get(APPLICATION) else set()
         if query.is_personal:
             text = " ".join([query.sql, *(arg for arg in args if isinstance(arg, str))]).lower()
             read |= {name for name in settings.withheld if name in text or "pg_settings" in text}

@@ -17,7 +17,7 @@ from asyncexec.sql.tree import Tree
 def check_query(sql: str, args: Sequence[object]) -> None:
     calls = calls_in(sql)
     for call in calls.by_name.get("set_config", ()) if calls else ():
-        name, value = (_known(one, args) for one in [*call.get("args", ()), {}, {}][:2])
+        name, value, *_ = [*(_known(one, args) for one in call.get("args", ())), None, None]
         if (name or "").lower() == READ_ONLY or (name is None and value is None):
             raise read_only(f"this statement may change {READ_ONLY}")
 

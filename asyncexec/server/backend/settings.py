@@ -47,6 +47,8 @@ class ClientSettings:
         # A shard would time the whole of a cursor. One that has a limit of its own must be told.
         timeouts = {name for name in TIMEOUTS if defaults.values.get(name, "0") == "0"}
         first = replace(base, withheld=_WITHHELD | timeouts, fills_first_shard=True)
+        if base.get(APPLICATION) is None:  # else a shard would show its connection's
+            first = first.updated(((APPLICATION, ""),))
         for word, value in ISOLATED_VALUES.items():
             if base.isolated == value:
                 first = first.updated(((ISOLATED, word),))
@@ -93,7 +95,7 @@ class ClientSettings:
     def shown(self, name: str) -> str | None:
         """None if it takes a shard to say."""
         session, block = self.session, self.session.block
-        given = session.settings.get(name)
+        given = session.surviving_settings.get(name)
         match name:
             case "client_encoding":
                 return self._encoding
@@ -120,7 +122,7 @@ class ClientSettings:
 
     async def catch_up(self) -> None:
         """After a statement that has left it `is_behind`."""
-        settings = self.session.settings
+        settings = self.session.surviving_settings
         who = settings.get("role"), settings.get(_AUTHORIZATION)
         self._seen, self._is_reported = settings, False
         timeouts = (_seconds(self.shown(name)) for name in TIMEOUTS)
@@ -128,7 +130,7 @@ class ClientSettings:
         if who == (self._base.get("role"), self._base.get(_AUTHORIZATION)):
             self._superuser = self._defaults.values["is_superuser"]
         else:
-            context = self.session.context()._replace(block=None)
+            context = self.session.context()._replace(block=None, settings=settings)
             self._superuser = await self._defaults.is_superuser(context, who)
 
     def changes(self) -> Iterator[bytes]:
