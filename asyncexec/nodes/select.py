@@ -28,7 +28,6 @@ class Select(Operator):
     parameter_count: int = 0
     pruned: Sequence[str] = ()
     guard: Node | None = None
-    expanded_views: Sequence[str] = ()
     args: Sequence[object] | None = None  # those that it was planned for, if any
     left_out: Sequence[str] = ()  # the shards that were down when it was planned
     relies_on: Sequence[str] = ()

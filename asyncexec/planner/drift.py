@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from asyncexec.catalog import views
 from asyncexec.catalog.catalog import Table
 from asyncexec.catalog.database import Relation
-from asyncexec.errors import Option, Phrase, PlanError
+from asyncexec.errors import PlanError
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.comparisons import ordered_columns
 from asyncexec.planner.logical.sources import WHOLE_ROW
@@ -21,21 +20,6 @@ _MAX_LISTED_SHARDS = 5
 
 def view_query(view: Table) -> str:
     """To be put in the view's place."""
-    for relation, shard in view.holders.items():
-        if reason := views.obstacle(relation.view_version or ""):
-            raise PlanError(
-                f'the view "{view.name}" spans shards and cannot be expanded: {reason}',
-                sqlstate="42501",
-                shard=shard,
-                hint=Phrase(
-                    f"Name one shard, as in {shard}.{view.name}, or use ",
-                    Option.EACH,
-                    " or ",
-                    Option.ISOLATED,
-                    ". A view with security_invoker can always be expanded by a user who may "
-                    "read it.",
-                ),
-            )
     by_text = {relation.view_query: relation for relation in reversed(view.holders)}
     if len(by_text) > 1:
         forms: dict[str | None, str] = {None: "a table"}

@@ -149,7 +149,6 @@ async def make_plan(
         [column.name for column in context.columns],
         len(context.parameters),
         [name for name in shards if prunes and name not in read and name not in findings.failures],
-        expanded_views=[view.name for view in bound.views],
         left_out=list(findings.failures),
         relies_on=sorted(scans.relied_on),
         writes=parsed.writes,

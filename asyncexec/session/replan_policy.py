@@ -84,12 +84,6 @@ class ReplanPolicy:
             )
             cured = any(cure(error, planned) for cure in cures)
         if not cured:
-            views = planned.plan.expanded_views if planned else ()
-            if error.sqlstate == "42501" and views and isinstance(error, ShardError):
-                error.hint = (
-                    f'The view "{views[0]}" spans shards, so it is expanded, '
-                    "which needs privileges on its tables."
-                )
             raise error
 
     def _finds_the_shard(self, error: Error, planned: Planned | None) -> bool:

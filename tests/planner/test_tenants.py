@@ -115,8 +115,7 @@ async def test_privileges_and_row_security_are_the_shards(connect, session, dsn,
     executor = await connect({name: {"dsn": as_reader, "schema": name} for name in ("t1", "t2")})
     assert await executor.fetchval("SELECT array_agg(_shard) FROM users") == ["t1", "t1"]
     assert await executor.fetchval("SELECT amount FROM t2.top") == 20
-    with pytest.raises(asyncexec.ShardError, match="needs privileges on its tables"):
-        await executor.run("SELECT amount FROM top")
+    assert await executor.fetchval("SELECT amount FROM top") == 20
 
 
 async def test_tenants_come_and_go(tenants, session, dsn):

@@ -51,7 +51,8 @@ def bind(
     bound, footprints = Bound(), caller or Footprints(catalog, shards, left_out, bind_inner)
     calls = Calls(catalog, shards, bound, left_out, footprints)
     calls.in_a_write = moves_calls and any(written_references(statement))
-    lookup = TableLookup(catalog, shards, bound, calls, tables, left_out)
+    look_into = None if caller else footprints.bound
+    lookup = TableLookup(catalog, shards, bound, calls, tables, left_out, look_into)
     binder = Binder(lookup, calls, (*(shards if hosts is None else hosts),), bind_write)
     binder.user_calls.moves = moves_calls
     binder.mentions_shard = any(fields.get("sval") == SHARD for _, fields in tree.walk(statement))

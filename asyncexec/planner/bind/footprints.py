@@ -14,16 +14,20 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from asyncexec.catalog import views
 from asyncexec.catalog.catalog import Catalog, NotRead, Table
 from asyncexec.catalog.queries import SYSTEM_SCHEMAS
 from asyncexec.catalog.routines import OF_A_VALUE, Routine, catalog_name
+from asyncexec.config.placement.placements import Placement
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.needs import Need, Needs
+from asyncexec.planner.bind.sealed_views import traits_of
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.bound import Bound, Reached
 from asyncexec.planner.logical.expressions import ColumnRef, Param, has_kind, identity_of
 from asyncexec.planner.logical.locality import Lineage
+from asyncexec.planner.logical.operators import Limit
 from asyncexec.planner.logical.plan import returns_set
 from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.logical.tree import contains
@@ -57,6 +61,7 @@ class Footprint:
     volatile: bool = False
     may_write: bool = False  # or change a sequence, a setting or anything else
     shape: Shape | None = None
+    gives_keys_of: Placement | None = None  # as a Call does
 
     def __or__(self, other: Footprint) -> Footprint:
         return Footprint(
@@ -104,6 +109,10 @@ class Footprints:
         if unread and not is_read:
             raise NotRead(catalog_name(name), unread)
         return [*dict.fromkeys(found)]
+
+    def bound(self, query: Tree) -> Bound:
+        """To look into it, and not to run it: every view is expanded, and no call is moved."""
+        return self._bind(query, self)
 
     def of(self, routine: Routine) -> Footprint:
         catalog, path = self._catalog, self._path if routine.path is None else routine.path
@@ -177,13 +186,16 @@ class Footprints:
             Need(self._path_of(source.table), (*sorted(values.items()),), hidden)
             for source, values in Needs(routine, body, pairs).of(clear)
         }
-        shape = None
+        shape = keys = None
         if body.result and not (found.volatile or unclear or bounds[0].locks):
             shape = self._shape(routine, steps[0], bounds[0].block)
+            keys = _keys_given(routine, bounds[0].block, needs)
         reached = found.reached._replace(is_hidden=hidden)
         if routine.runs_as_another:
             reached = reached._replace(as_the_user=frozenset())
-        return replace(found, needs=frozenset(needs), shape=shape, reached=reached)
+        return replace(
+            found, needs=frozenset(needs), shape=shape, gives_keys_of=keys, reached=reached
+        )
 
     def _shape(self, routine: Routine, step: Step, block: Block) -> Shape | None:
         """None unless the query means the same in its caller."""
@@ -257,7 +269,7 @@ def _of_statement(bound: Bound) -> Footprint:
         as_the_user=frozenset(source.table for source in bound.tables if not source.is_implied),
         writes=writes,
         uses_the_path=any(call.needs_tenant for call in bound.block.calls),
-        is_hidden=False,
+        is_hidden=any(views.obstacle(traits_of(view)) for view in bound.views),
     )
     acts = writes or bound.locks
     return Footprint(
@@ -267,6 +279,22 @@ def _of_statement(bound: Bound) -> Footprint:
         bound.volatile or acts,
         bound.may_write or acts,
     )
+
+
+def _keys_given(routine: Routine, query: Block, needs: Collection[Need]) -> Placement | None:
+    """If it gives shard keys, each found beside its own rows, as `my_tenant()` may."""
+    stored = Lineage(query).stored(identity_of(query.outputs[0])) if query.outputs else None
+    if stored is None or query.outputs[1:] or any(call.reaches for call in query.calls):
+        return None
+    source, name = stored
+    table, limit = source.table, query.find(Limit)
+    if not routine.returns_set:  # one row at most may match, of all the shards' rows
+        primary = {name for name, column in table.columns.items() if column.in_primary_key}
+        is_unique = primary and all(primary <= dict(need.equal).keys() for need in needs)
+        if not is_unique or [*query.tables] != [source] or (limit and limit.offset):
+            return None
+    rows = query.distribution if routine.returns_set else query.body_distribution
+    return table.placement if rows.spread and source.real_names.get(name) == table.key else None
 
 
 def _is_split(table: Table) -> bool:

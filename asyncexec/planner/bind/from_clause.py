@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from asyncexec.catalog.catalog import Table
+from asyncexec.catalog.views import Trait
 from asyncexec.errors import PlanError
 from asyncexec.planner import drift
 from asyncexec.planner.bind.ctes import Ctes, VisibleCte
 from asyncexec.planner.bind.namespace import Field, Item, Namespace, use
 from asyncexec.planner.bind.ordinality import with_ordinality_kept
+from asyncexec.planner.bind.sealed_views import Parts, traits_of
 from asyncexec.planner.bind.tables import TableLookup, renamed_columns
 from asyncexec.planner.bind.user_calls import UserCalls
 from asyncexec.planner.logical.block import Block
@@ -31,8 +33,9 @@ from asyncexec.planner.logical.subqueries import CteScan, SubqueryScan
 from asyncexec.planner.sqlgen.unparse import sample_template
 from asyncexec.sql import names
 from asyncexec.sql.parse import parse
-from asyncexec.sql.tree import Tree, strings, unwrap, without
+from asyncexec.sql.tree import Tree, integer, strings, unwrap, without
 
+_AS_IT_IS = "table"  # a field of a RangeVar of ours, whose table has been found
 _JOIN_KINDS: dict[str, JoinKind] = {
     "JOIN_INNER": "inner",
     "JOIN_LEFT": "left",
@@ -137,8 +140,8 @@ class FromClause:
                     sqlstate="0A000",
                 )
             return self._cte(cte, reference.get("alias"))
-        table = tables.find(path)
-        if sample is None and tables.expands(table):
+        table = reference.get(_AS_IT_IS) or tables.find(path)
+        if sample is None and _AS_IT_IS not in reference and tables.expands(table):
             return self._named(reference, lambda alias: self._view(table, reference, alias))
         return self._named(reference, lambda alias: self._table(table, reference, alias, sample))
 
@@ -162,6 +165,14 @@ class FromClause:
 
     def _view(self, view: Table, reference: Tree, alias: str) -> tuple[FromItem, Item]:
         query = parse(drift.view_query(view), generated=True)[0]["SelectStmt"]
+        if parts := self._binder.tables.parts_of(view, query):
+            return self._parts(parts, reference, alias)
+        if Trait.IS_A_BARRIER in traits_of(view) and not query.keys() & {
+            "limitCount",
+            "limitOffset",
+        }:
+            # No condition of the statement may see a row that the view leaves out.
+            query |= {"limitOffset": integer(0), "limitOption": "LIMIT_OPTION_COUNT"}
         with self._binder.tables.inside_view(view):
             block = self._binder.select(with_ordinality_kept(query), None, {}, self._level)
         labelled = _with_shard_column(block) if self._binder.mentions_shard else None
@@ -170,6 +181,14 @@ class FromClause:
         if labelled:
             item.hidden.append(item.fields.pop())
         return bound, item
+
+    def _parts(self, parts: Parts, reference: Tree, alias: str) -> tuple[FromItem, Item]:
+        if parts.finish is None:
+            return self._table(parts.table, reference, alias, None)
+        own = {"relname": parts.table.name, "inh": True, _AS_IT_IS: parts.table}
+        query = parts.finish | {"fromClause": [{"RangeVar": own}]}
+        block = self._binder.select(query, None, {}, self._level)
+        return self._subquery(block, reference.get("alias", {}) | {"aliasname": alias})
 
     def _table(
         self, table: Table, reference: Tree, alias: str, sample: Tree | None

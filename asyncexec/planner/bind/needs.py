@@ -25,6 +25,7 @@ from asyncexec.planner.logical.expressions import (
 from asyncexec.planner.logical.locality import Lineage, lie_together
 from asyncexec.planner.logical.sources import TableSource, Term
 from asyncexec.planner.logical.tree import Expr, find, transform
+from asyncexec.planner.logical.type_names import cast
 from asyncexec.planner.logical.writes import Insert
 from asyncexec.sql.function_bodies import Body, Step
 from asyncexec.sql.tree import Tree, string_nodes, strings
@@ -205,9 +206,7 @@ def _as_its_column(value: Expr, term: Term) -> Expr:
     source, name = term
     if not isinstance(source, TableSource) or name not in source.real_names:
         return value
-    pg_type = source.table.columns[source.real_names[name]].type
-    type_name = {"names": string_nodes([pg_type.name]), "typemod": -1}
-    return {"TypeCast": {"arg": value, "typeName": type_name}}
+    return cast(value, source.table.columns[source.real_names[name]].type)
 
 
 def _equated(condition: Expr) -> tuple[Expr, Expr] | None:

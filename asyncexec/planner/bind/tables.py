@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from asyncexec.catalog import views
 from asyncexec.catalog.ancestry import with_inherited_key
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.errors import PlanError, UnsupportedError
+from asyncexec.planner.bind import sealed_views
 from asyncexec.planner.bind.calls import Calls
+from asyncexec.planner.bind.sealed_views import Parts
 from asyncexec.planner.bind.search_path import SearchPath, ViewContents
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.plan import reads_shards
@@ -28,7 +31,10 @@ class TableLookup:
         calls: Calls,
         narrowed: Sequence[Table],
         left_out: Collection[str],
+        look_into: Callable[[Tree], Bound] | None,
     ) -> None:
+        """Without `look_into`, the statement is not to be run, and so any view may be expanded."""
+        self._look_into = look_into
         self.search_path = SearchPath(catalog, shards, calls.overloads, self.find)
         self._catalog = catalog
         self._shards = shards
@@ -85,6 +91,21 @@ class TableLookup:
         if options.files and any(t.files and t.relations for t in self._inside(table).tables):
             return True
         return not (options.runs_per_tenant or len(self._shards) == 1 or table.replicated)
+
+    def parts_of(self, view: Table, query: Tree) -> Parts | None:
+        """For one that `expands`. None if its query may be put in its place."""
+        traits = sealed_views.traits_of(view)
+        if not traits or self._look_into is None:
+            return None
+        inner, joins = self._look_into({"SelectStmt": query}), self._catalog.options.isolated
+        parts = sealed_views.parts_of(view, inner, within_tenants=joins == "joins")
+        if parts is None and views.obstacle(traits):
+            raise sealed_views.refusal(view)
+        if parts is not None:
+            self._bound.reached |= parts.reached
+            self._bound.volatile |= inner.volatile
+            self._bound.may_write |= inner.may_write
+        return parts
 
     @contextmanager
     def inside_view(self, view: Table) -> Iterator[None]:

@@ -96,7 +96,8 @@ class UserCalls:
             for routine, footprint in found
             for need in sorted(footprint.needs)
         )
-        return replace(call, reaches=(*reaches,))
+        keys = meant[1].gives_keys_of if (meant := _the_one(found)) else None
+        return replace(call, reaches=(*reaches,), gives_keys_of=keys)
 
     def rows(self, item: Tree, alias: str, space: Namespace) -> Block | None:
         """For the fields of a RangeFunction, if it is to be a subquery."""

@@ -69,14 +69,10 @@ def check_calls(context: Context, remote: Remote) -> None:
 def out_of_reach(
     context: Context, block: Block, shards: tuple[str, ...]
 ) -> list[tuple[Call, Reach]]:
-    needy = [call for call in block.calls if call.reaches]
-    lineage, tenants = Lineage(block if needy else ()), context.options.isolated == "joins"
-    return [
-        (call, reach)
-        for call in needy
-        for reach in call.reaches
-        if not lineage.is_local(reach, shards, within_tenants=tenants)
-    ]
+    if not any(call.reaches for call in block.calls):
+        return []
+    tenants = context.options.isolated == "joins"
+    return [*Lineage(block).out_of_reach(block, shards, within_tenants=tenants)]
 
 
 def refusal(subject: str, call: Call, reach: Reach) -> OutOfReach:

@@ -88,6 +88,7 @@ class Call(TreeNode):
     reads_tables: bool = False  # as its body shows
     writes: bool = False  # likewise
     reaches: tuple[Reach, ...] = ()
+    gives_keys_of: object = None  # a placement, of whose keys each shard's call gives its own
     aggregate_of: Level | None = None
     merges: bool = False  # it is an aggregate of partial results
     by_tenant: bool = False  # it is computed in its row's tenant wherever that can be done

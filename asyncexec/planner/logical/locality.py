@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from asyncexec.planner.logical.block import Block
-from asyncexec.planner.logical.expressions import Reach, identity_of
-from asyncexec.planner.logical.relations import Leaf, Scan, keys_of
+from asyncexec.planner.logical.conditions import equated
+from asyncexec.planner.logical.expressions import Call, ColumnRef, Reach, fields_of, identity_of
+from asyncexec.planner.logical.relations import FunctionScan, Leaf, Scan, keys_of
 from asyncexec.planner.logical.sources import Source, TableSource, Term
-from asyncexec.planner.logical.subqueries import CteScan, SubqueryScan
-from asyncexec.planner.logical.tree import find
+from asyncexec.planner.logical.subqueries import CteScan, Form, SubLink, SubqueryScan
+from asyncexec.planner.logical.tree import Expr, find
 
 Stored = tuple[TableSource, str]  # a column of a table
 
@@ -36,8 +37,37 @@ class Lineage:
                     return None
         return None
 
-    def is_local(self, reach: Reach, shards: Sequence[str], *, within_tenants: bool) -> bool:
-        """For a call that `shards` run. `within_tenants`, only rows of one tenant ever pair."""
+    def out_of_reach(
+        self, root: Block, shards: Sequence[str], *, within_tenants: bool
+    ) -> Iterator[tuple[Call, Reach]]:
+        """Of a block that `shards` run. `within_tenants`, only rows of one tenant ever pair."""
+        tests = (condition for block in find(root, Block) for condition in block.conditions)
+        matched = {call for test in tests for call in self._matched_with_keys(test)}
+        for call in root.calls:
+            for reach in call.reaches if call not in matched else ():
+                if not self._is_local(reach, shards, within_tenants):
+                    yield call, reach
+
+    def _matched_with_keys(self, condition: Expr) -> Iterator[Call]:
+        """As in `key IN (SELECT f())`, where the keys that `f` gives on other shards match no row.
+
+        Nothing may tell NULL from false here, so it is looked for only under AND and OR.
+        """
+        if (logic := fields_of(condition, "BoolExpr")) and logic["boolop"] != "NOT_EXPR":
+            for part in logic["args"]:
+                yield from self._matched_with_keys(part)
+        sides = equated(condition)
+        if isinstance(condition, SubLink) and condition.form is Form.ANY and condition.tested:
+            sides = (condition.tested, condition) if condition.operator in ((), ("=",)) else None
+        for column, value in (sides, sides[::-1]) if sides else ():
+            stored, call = self.stored(identity_of(column)), _lone_call(value)
+            if stored and call and call.gives_keys_of:
+                table, name = stored[0].table, stored[0].real_names.get(stored[1])
+                is_matched = value is condition or not call.returns_set
+                if is_matched and (table.placement, table.key) == (call.gives_keys_of, name):
+                    yield call
+
+    def _is_local(self, reach: Reach, shards: Sequence[str], within_tenants: bool) -> bool:
         if reach.only_shards and {*shards} <= {*reach.only_shards}:
             return True
         pairs: defaultdict[TableSource, set[tuple[Term, Term]]] = defaultdict(set)
@@ -53,3 +83,19 @@ class Lineage:
 def lie_together(one: TableSource, other: TableSource, equal: Collection[object]) -> bool:
     """Whether their rows are on one shard if these pairs of their columns are `equal`."""
     return keys_of(one).meets(keys_of(other), equal)
+
+
+def _lone_call(value: Expr) -> Call | None:
+    """Of `f()`, `(SELECT f())` or `(SELECT * FROM f())`."""
+    if isinstance(value, SubLink) and value.form in (Form.VALUE, Form.ANY):
+        block = value.block
+        if len(block.operators) != 1 or len(block.outputs) != 1:
+            return None
+        match block.items, block.outputs[0]:
+            case (), Call() as call:
+                return call
+            case [FunctionScan() as scan], ColumnRef(source=source) if source is scan.source:
+                [first, *others] = scan.fields.get("functions", [{}])
+                is_plain = first and not (others or "ordinality" in scan.fields)
+                return _lone_call(first["List"]["items"][0]) if is_plain else None
+    return value if isinstance(value, Call) else None
