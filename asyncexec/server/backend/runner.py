@@ -178,7 +178,7 @@ class Runner:
     async def _copy(self, sql: str) -> int:
         only = self.settings.only
         copy = read_copy(self._schema.localise(sql, only))
-        if copy.is_load:  # so that a cancel cannot meet a commit that it does not know of
+        if copy.writes:  # so that a cancel cannot meet a commit that it does not know of
             self.transaction.begin(only)
         await self._reach()
         return await run_copy(copy, self.codec, self._stream, only, ExecuteOptions())

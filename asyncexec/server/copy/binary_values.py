@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from asyncexec.errors import ResourceError
 from asyncexec.postgres.codec.decoder import new_decoder
 from asyncexec.postgres.codec.decoder.contract import CorruptData, ValueOutOfRange
 from asyncexec.server.wire.binary.converter import Converter
@@ -19,7 +18,7 @@ from asyncexec.values.types import FLOATS, INTEGERS, Kind, PgType
 
 _PLAIN_ARROW = frozenset({Kind.BOOL, Kind.BYTEA, *INTEGERS, *FLOATS})
 _SLOW_VALUES = 1024
-_MAX_GROWTH_BYTES = 64 << 20
+_MAX_GROWTH = 8
 
 
 async def as_arrow(
@@ -51,9 +50,8 @@ def _decoded(values: pa.Array, pg_type: PgType) -> pa.Array | None:
         while offset < len(rows):
             offset = decoder.feed(rows, offset)
             parts += decoder.take()
-            # Ten bytes of a numeric can stand for a hundred thousand digits.
-            if sum(part.nbytes for part in parts) > len(rows) + _MAX_GROWTH_BYTES:
-                raise ResourceError("the numerics of a COPY have too many digits", sqlstate="54000")
+            if sum(part.nbytes for part in parts) > _MAX_GROWTH * (len(rows) + 1024):
+                return None  # the converter limits the zeros that numerics imply
     except (CorruptData, ValueOutOfRange):
         return None
     vector = Vector(pg_type, pa.concat_arrays(parts))

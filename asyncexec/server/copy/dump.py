@@ -1,6 +1,8 @@
 """COPY TO STDOUT: the rows of a query, one to a message, as the client reads them."""
 
-from asyncexec.errors import DataError, UnsupportedError
+import asyncio
+
+from asyncexec.errors import DataError
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.server.copy import lines
 from asyncexec.server.copy.lines.dialect import BINARY_HEADER, BINARY_TRAILER, bodies
@@ -13,8 +15,8 @@ from asyncexec.server.wire.binary.containers import sized
 from asyncexec.session.cursor import Cursor
 from asyncexec.session.session import ExecuteOptions
 from asyncexec.session.statement import Statement
-from asyncexec.sql.parse import parse
-from asyncexec.sql.tree import unwrap
+
+_PIECE_BYTES = 1 << 20  # which are encoded between two turns of the other clients
 
 
 async def dump(
@@ -42,13 +44,15 @@ async def dump(
         # Clients expect it in the first row's message.
         start = BINARY_HEADER if dialect.binary else b""
         while batch is not None:
-            data = _encoded(lines.join(await writer.encode(batch), dialect, quoted), copy)
-            if start:
-                first = next(bodies(data))
-                data, start = message(b"d", start + first) + data[5 + len(first) :], b""
-            count += batch.num_rows
-            stream.send(data)
-            await stream.drain()
+            for piece in batch.pieces(_PIECE_BYTES):
+                data = _encoded(lines.join(await writer.encode(piece), dialect, quoted), copy)
+                if start:
+                    first = next(bodies(data))
+                    data, start = message(b"d", start + first) + data[5 + len(first) :], b""
+                count += piece.num_rows
+                stream.send(data)
+                await stream.drain()
+                await asyncio.sleep(0)
             batch = await cursor.fetch()
         is_whole = True
     finally:
@@ -64,9 +68,6 @@ async def _query(copy: Copy, codec: Codec, only: tuple[str, ...] | None) -> str:
         table = await find_table(copy, codec, only)
         names = column_list([column.name for column in table.columns])
         return f"SELECT {names} FROM {'ONLY ' * table.has_heirs}{copy.table_sql}"
-    kind, fields = unwrap(parse(copy.query)[0])
-    if kind != "SelectStmt" and "returningClause" not in fields:
-        raise UnsupportedError("COPY query must have a RETURNING clause", sqlstate="0A000")
     return copy.query
 
 

@@ -9,6 +9,7 @@ from asyncexec.errors import Error, UnsupportedError
 from asyncexec.server import requests
 from asyncexec.server.copy.binary_values import as_arrow
 from asyncexec.server.copy.condition import Condition
+from asyncexec.server.copy.keys import key_of, with_plain_keys
 from asyncexec.server.copy.reader import RowReader
 from asyncexec.server.copy.statement import Copy
 from asyncexec.server.copy.table import column_list, find_table
@@ -31,27 +32,28 @@ async def load(
     if not (names := [column.name for column in table.columns]):
         raise UnsupportedError("COPY FROM needs at least one column", sqlstate="0A000")
     reader = RowReader(copy, names, stream.max_message_bytes)
-    converter = await codec.converter(table.signature, only)
     condition = await Condition.of(copy, table.columns, codec.session, only) if copy.where else None
 
     async def batches() -> AsyncGenerator[pa.Table, None]:
         # The client is asked for its data only once the statement has its plan and its shards.
         yield pa.table(dict.fromkeys(names, pa.array([], pa.string())))
         stream.send(message(b"G", copy.dialect.announced(len(names))))
-        is_last = False
+        key, is_last = key_of(portal.planned.plan) if portal.planned else None, False
         while not is_last:
             is_last = await _receive(stream, reader)
             if columns := reader.take(is_last=is_last):
+                converter = await codec.converter(table.signature, only)
                 if copy.dialect.binary:
                     columns = await as_arrow(columns, table.columns, converter)
                 rows = pa.table(columns, names=names)
-                yield await condition.filter(rows) if condition else rows
+                rows = await condition.filter(rows) if condition else rows
+                yield await with_plain_keys(rows, key, table.columns, converter) if key else rows
 
-    sql = f"COPY {copy.table_sql} ({column_list(names)}) FROM STDIN"
     async with aclosing(batches()) as source:
-        feed = Feed(source)
+        statement = Statement(f"COPY {copy.table_sql} ({column_list(names)}) FROM STDIN", only)
+        portal = codec.session.bind(statement, (), options._replace(data=(feed := Feed(source))))
         await feed.open()
-        outcome = await codec.session.execute(Statement(sql, only), (), options._replace(data=feed))
+        outcome = await portal.collect()
     return outcome.changed_rows or 0
 
 

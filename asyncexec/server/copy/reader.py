@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from asyncexec.errors import DataError, Error, ResourceError
 from asyncexec.server.copy import lines
-from asyncexec.server.copy.lines.dialect import BINARY_HEADER, Ending, Mark, Split
+from asyncexec.server.copy.lines.dialect import BINARY_HEADER, Ending, Split
 from asyncexec.server.copy.statement import Copy
 from asyncexec.server.wire.encodings import decoded
 
@@ -31,9 +31,8 @@ class RowReader:
         self._names = names
         self._max_row_bytes = max_row_bytes
         never, also = (copy.forced(option, names) for option in ("force_not_null", "force_null"))
-        self._null_marks = [
-            [Mark.NULL] * (not a) + [Mark.QUOTED_NULL] * b for a, b in zip(never, also, strict=True)
-        ]
+        # For each column, by a field's `Mark`, whether it is NULL.
+        self._is_null = [np.array([False, not a, b]) for a, b in zip(never, also, strict=True)]
         self._data = bytearray()
         self._wanted = _PIECE_BYTES
         self._newline = b""  # that of the first line, which all must have
@@ -117,8 +116,8 @@ class RowReader:
             fields = _as_text(fields)
         places = (np.arange(first + n, len(marks), width) for n in range(width))
         return [
-            fields.take(pa.array(own, mask=np.isin(marks[own], null_marks)))
-            for own, null_marks in zip(places, self._null_marks, strict=True)
+            fields.take(pa.array(own, mask=is_null[marks[own]]))
+            for own, is_null in zip(places, self._is_null, strict=True)
         ]
 
     def _check_header(self, found: list[bytes]) -> None:

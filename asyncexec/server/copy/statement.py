@@ -27,6 +27,7 @@ class Copy(NamedTuple):
     """COPY FROM STDIN or COPY TO STDOUT."""
 
     is_load: bool
+    writes: bool  # as a load does, or a query with RETURNING
     table: Sequence[str]  # the parts of its name; none for a query
     columns: Sequence[str]
     query: str
@@ -67,6 +68,9 @@ def read_copy(sql: str) -> Copy:
         )
     if any(kind == "SubLink" for kind, _ in walk(fields.get("whereClause", {}))):
         raise _unsupported("cannot use subquery in COPY FROM WHERE condition")
+    kind, inner = unwrap(fields["query"]) if "query" in fields else ("SelectStmt", {})
+    if kind != "SelectStmt" and "returningClause" not in inner:
+        raise _unsupported("COPY query must have a RETURNING clause")
     is_load, options = bool(fields.get("is_from")), _options(fields.get("options", ()))
     dialect = _dialect(options)
     for name in _FORCES:
@@ -80,6 +84,7 @@ def read_copy(sql: str) -> Copy:
     relation, (query, where) = fields.get("relation", {}), _parts(sql, fields)
     return Copy(
         is_load,
+        is_load or any("relation" in own for _, own in walk(fields.get("query", {}))),
         [relation[part] for part in ("catalogname", "schemaname", "relname") if part in relation],
         strings(fields.get("attlist", ())),
         query,

@@ -28,7 +28,7 @@ async def find_table(copy: Copy, codec: Codec, only: tuple[str, ...] | None) -> 
         if name in copy.columns[:position]:
             raise PlanError(f'column "{name}" specified more than once', sqlstate="42701")
     sql = f"SELECT {column_list(copy.columns) or '*'} FROM {copy.table_sql}"
-    description = await codec.session.describe(Statement(sql, only))
+    description = await codec.session.bind(Statement(sql, only)).describe(verified=True)
     signature, directory = await codec.signature(description), await codec.directory()
     tables = {str(f.table_oid) for f in description.origin.fields} if description.origin else ()
     traits = await directory.ask(signature.shard, _TRAITS, tables, copy.table[-1:])

@@ -3,9 +3,11 @@
 import re
 import struct
 
+import numpy as np
+
 from asyncexec.server.wire.binary import containers
-from asyncexec.server.wire.binary.converter import Converter, items_of
-from asyncexec.server.wire.binary.scalars import RECEIVERS
+from asyncexec.server.wire.binary.converter import Converter, in_a_thread_if_many, items_of
+from asyncexec.server.wire.binary.scalars import RECEIVERS, implied_digits
 from asyncexec.server.wire.encodings import decoded
 from asyncexec.server.wire.types import WireType
 
@@ -13,6 +15,7 @@ from asyncexec.server.wire.types import WireType
 _ITEM = r'(?:"(?:[^"\\]|\\.)*+"|(?!(?i:null)[,}])[^\s{}",\\]++)'
 _PLAIN_ARRAY = re.compile(rf"\{{{_ITEM}(?:,{_ITEM})*+\}}", re.DOTALL)
 _MAX_LISTED_CHARS = 20_000
+_PLAIN_HEADER = struct.Struct("!iiIii")
 _INTEGERS = {"int2": struct.Struct("!h"), "int4": struct.Struct("!i"), "int8": struct.Struct("!q")}
 
 
@@ -30,6 +33,8 @@ def from_simple_binary(value: bytes, of: WireType) -> object:
         return layout.unpack(value)[0]
     if of.form == "bytea":
         return value
+    if of.form == "numeric" and implied_digits(value):
+        return None
     receive = RECEIVERS.get(of.form)
     return receive and receive(value)
 
@@ -38,8 +43,21 @@ async def from_binary(value: bytes, of: WireType, converter: Converter) -> objec
     if of.form != "array":
         return (await converter.to_text([value], of))[0]
     [item] = of.parts
-    dimensions, values = items_of(value, item)
+    if (numbers := _integers(value, item)) is not None:
+        return numbers
+    dimensions, values = await in_a_thread_if_many(len(value) // 8, lambda: items_of(value, item))
     texts = await converter.to_text(values, item)
     if dimensions == [(len(texts), 1)] and item.delimiter == ",":
         return texts
     return containers.print_array(dimensions, texts, item.delimiter)
+
+
+def _integers(array: bytes, item: WireType) -> list[int] | None:
+    """Those of a plain array with no NULL, which is how long lists of keys come."""
+    if item.form not in _INTEGERS:
+        return None
+    count, rest = divmod(len(array) - _PLAIN_HEADER.size, 4 + item.length)
+    if rest or count < 0 or _PLAIN_HEADER.unpack_from(array) != (1, 0, item.oid, count, 1):
+        return None
+    fields = np.frombuffer(array, f">i4, >i{item.length}", offset=_PLAIN_HEADER.size)
+    return fields["f1"].tolist() if (fields["f0"] == item.length).all() else None

@@ -78,13 +78,15 @@ class Codec:
                 f"but the prepared statement requires {len(signature.parameters)}"
             )
         args: list[object] = []
+        converter: Converter | None = None
         for value, binary, of in zip(values, in_binary, signature.parameters, strict=True):
             if value is None:
                 arg = None
             elif not binary:
                 arg = arguments.from_text(value, of)
             elif (arg := arguments.from_simple_binary(value, of)) is None:
-                arg = await arguments.from_binary(value, of, await self.converter(signature, only))
+                converter = converter or await self.converter(signature, only)
+                arg = await arguments.from_binary(value, of, converter)
             args.append(arg)
         return signature.used(args)
 

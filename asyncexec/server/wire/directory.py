@@ -102,8 +102,7 @@ class Directory:
 
     async def named(self, names: Sequence[str]) -> list[int]:
         """The OIDs of types as SQL writes them."""
-        settings = self.session.settings.under(self.home.own_path)
-        return await self.ask(self.home, _NAMED_TYPES, names, settings=settings)
+        return await self.ask(self.home, _NAMED_TYPES, names, settings=self.settings_on(self.home))
 
     async def known(self, oids: Sequence[int]) -> list[WireType]:
         """Those that a client names."""
@@ -112,6 +111,12 @@ class Directory:
             if found[oid] is None:
                 raise PlanError(f"type with OID {oid} does not exist", sqlstate="42704")
         return list(filter(None, map(found.get, oids)))
+
+    def settings_on(self, shard: Shard) -> Settings:
+        """Those under which the session's statements run there."""
+        session = self.session
+        common = session.state.planner_for(session.settings).catalog.common_settings
+        return session.settings.under((*common.corrections(shard.pool), *shard.own_path))
 
     async def ask(
         self, shard: Shard, sql: str, *lists: Iterable[str], settings: Settings = _CATALOG_ONLY
@@ -143,8 +148,9 @@ class Directory:
         if due := [oid for oid in oids if oid not in entries or entries[oid][0] < since]:
             try:
                 found = await find(shard, due)
-            except ShardUnavailable:
+            except ShardUnavailable as error:
                 if len(entries) < len(oids):
+                    error.hint = f'A client is given the types of the shard "{self.home.name}".'
                     raise
             else:
                 entries |= {oid: (now, found.get(oid)) for oid in due}

@@ -81,8 +81,7 @@ class RecordTypes:
     async def _describe(self, statement: Tree) -> list[WireType]:
         directory, shard = self._directory, self._shard
         step = DescribeStep(b"", deparse(statement, Holes()).fill(str), self._parameter_oids)
-        settings = directory.session.settings.under(shard.own_path)
-        async with directory.asking(shard, settings) as asking:
+        async with directory.asking(shard, directory.settings_on(shard)) as asking:
             await asking.ask(step)
         oids = [field.type_oid for field in step.fields or ()]
         known = await directory.types(shard, oids)

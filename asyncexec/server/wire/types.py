@@ -29,6 +29,8 @@ class WireType:
 
     @property
     def sql(self) -> str:
+        if self.parts and self.oid in BUILT_IN:
+            return f"{self.parts[0].sql}[]"  # which the planner knows for a list of keys
         # The deparser would turn pg_catalog.bpchar into character(1).
         if self.schema is None or self is BUILT_IN[_BPCHAR]:
             return quote.identifier(self.name)

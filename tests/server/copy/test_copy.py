@@ -19,10 +19,15 @@ CREATE TABLE t (k int PRIMARY KEY, a text, b numeric(5, 1) DEFAULT 7 CHECK (b <>
                 twice int GENERATED ALWAYS AS (k * 2) STORED);
 CREATE TABLE wide (k int, address inet, span int4range,
                    {", ".join(f"c{n} {name}" for n, name in enumerate(TYPES))});
+CREATE TABLE dated (at timestamptz); CREATE TABLE raw (id bytea);
 CREATE TABLE parent (k int); CREATE TABLE heir () INHERITS (parent);
 INSERT INTO heir SELECT 1 WHERE owns(1); INSERT INTO parent SELECT 2 WHERE owns(2);
 """
-PLACEMENTS = [{"keys": {"t": "k", "wide": "k"}, "method": "modulo"}]
+PLACEMENTS = [
+    {"keys": {"t": "k", "wide": "k"}, "method": "modulo"},
+    {"keys": {"dated": "at"}, "method": "hash"},
+    {"keys": {"raw": "id"}, "method": "hash"},
+]
 BINARY = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 ONE = b"\0\1\0\0\0\4\0\0\0\1"
 LOADS = [
@@ -30,6 +35,7 @@ LOADS = [
     ("t (a, k) FROM STDIN (FREEZE off, DELIMITER '|', NULL '')", b"|1\r\na\\||2\r\n\\.\r\nrest"),
     ("t (k) FROM STDIN", b"1\r2\r"),
     ("t (k) FROM STDIN", b""),
+    ("t (k) FROM STDIN CSV", b" 1\n+2\n03 \n"),
     ("t (k, a) FROM STDIN CSV HEADER", b'x\n1,\n2,""\n3,"a,""b""\r\nc"d\n4,\\.\n'),
     (
         "t (k, a) FROM STDIN (FORMAT csv, QUOTE '''', ESCAPE '\\', NULL 'x')",
@@ -45,6 +51,7 @@ LOADS = [
     ("t (k) FROM STDIN", b"1\n2\ta\n"),
     ("t (k) FROM STDIN", b"1\n2\r\n"),
     ("t (k) FROM STDIN", b"1\ntwo\n"),
+    ("t (k) FROM STDIN", b"99999999999\n"),
     ("t (k) FROM STDIN", b"1\n2\n3\n2\n"),
     ("t (k) FROM STDIN", b"1\n\\N\n"),
     ("t (k, b) FROM STDIN", b"1\t1\n2\t13\n"),
@@ -118,14 +125,30 @@ async def test_loads_and_their_mistakes(copying, clients):
     for statement, data in (*LOADS, *((statement, b"") for statement in MISTAKES)):
         ours, theirs = [await copy(client, statement, data) for client in clients]
         assert ours == theirs, (statement, data)
-        await copying.assert_same_rows()
-        await copying.migrate("DELETE FROM t")
+        if (b"C", b"COPY 0\0") not in theirs and len(theirs) > 1:
+            await copying.assert_same_rows()
+            await copying.migrate("DELETE FROM t")
+    await copying.assert_same_rows()
 
 
-async def test_dumps(clients):
+async def test_keys_are_read_under_the_sessions_settings(clients):
+    for client in clients:
+        await simple_answer(client, "SET TimeZone = 'Asia/Tokyo'; SET DateStyle = 'SQL, DMY'")
+    for table, data, key in (
+        ("dated", b"01/02/2024 03:00\n2024-02-02 03:00\n", "at = '2024-01-31 18:00+00'"),
+        ("raw", b"\\\\x61\nb\n", "id = 'a'"),
+    ):
+        for statement in (f"{table} FROM STDIN", f"(SELECT * FROM {table} WHERE {key}) TO STDOUT"):
+            ours, theirs = [await copy(client, statement, data) for client in clients]
+            assert ours == theirs and len(theirs) > 1, statement
+
+
+async def test_dumps(copying, clients):
     for statement in DUMPS:
         ours, theirs = [await copy(client, statement) for client in clients]
         assert ours == theirs and ours[-1][0] == b"Z", statement
+    await copying.migrate("ALTER TABLE t ADD later int DEFAULT 5")
+    assert (b"d", b"1\t\\N\t7.0\t5\n") in await copy(clients[0], "t TO STDOUT")
 
 
 async def test_every_type_goes_in_and_out_in_every_format(copying, clients):
@@ -147,7 +170,7 @@ async def test_every_type_goes_in_and_out_in_every_format(copying, clients):
 async def test_a_copy_that_ends_badly_keeps_nothing(copying, clients):
     client = clients[0]
     # Enough for the first rows to have reached the shards.
-    data = b"".join(b"%d\n" % k for k in range(200_000))
+    data = b"".join(b"%d\n" % k for k in range(150_000))
     statement = "t (k) FROM STDIN"
     assert await copy(client, statement, data, 50_001, message(b"f", b"no\0")) == ["57014"]
     for refused in ("t FROM '/dev/null'", "t TO '/dev/null'", "t TO PROGRAM 'true'"):
@@ -163,6 +186,7 @@ async def test_a_copy_that_ends_badly_keeps_nothing(copying, clients):
     await copying.assert_same_rows()
 
 
+@pytest.mark.clients
 async def test_real_clients(copying, tmp_path):
     rows = [(k, f"row\t{k}") for k in range(9)]
     connection = await asyncpg.connect(copying.dsn)

@@ -68,7 +68,7 @@ async def test_the_corpus(settings, cluster, dsns, connect, serve):
         for one in (client, oracle):
             assert (await simple_answer(one, settings)).error is None
         faults = []
-        for sql in share(CORPUS, 40, settings):
+        for sql in share(CORPUS, 80, settings):
             for binary in (False, True):
                 expected = with_oids(await answer(oracle, sql, binary=binary), oids)
                 found = await (

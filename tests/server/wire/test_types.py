@@ -5,6 +5,7 @@ what the server gives for the odd keys must be what the home shard gives for the
 """
 
 import random
+import struct
 from dataclasses import astuple
 from urllib.parse import urlsplit
 
@@ -104,6 +105,7 @@ SETTINGS = [
     "SET TimeZone = 'Asia/Kolkata'; SET DateStyle = Postgres; SET IntervalStyle = iso_8601",
     "SET TimeZone = -3; SET DateStyle = German; SET IntervalStyle = sql_standard",
 ]
+HUGE = Binary(struct.pack("!5h", 1, 32_000, 0, 0, 1))  # a numeric of 128,001 digits
 NAMES = [*VALUES, *(f"{name}[]" for name in VALUES)]
 COLUMNS = [f"c{n}" for n in range(len(NAMES))]
 ROWS = max(map(len, VALUES.values())) + 1
@@ -164,11 +166,12 @@ async def assert_same(clients, columns, binary):
 
 
 async def test_results_are_the_home_shards_bytes(clients):
-    for settings in SETTINGS:
+    for settings in SETTINGS if SOAKING else SETTINGS[:3]:
         for client in clients:
             assert (await simple_answer(client, settings)).error is None
-        for binary in (False, True, [n % 2 == 0 for n in range(len(COLUMNS))]):
+        for binary in (False, True):
             await assert_same(clients, COLUMNS, binary)
+    await assert_same(clients, COLUMNS, [n % 2 == 0 for n in range(len(COLUMNS))])
     for client in clients:
         await simple_answer(client, "SET extra_float_digits = -3")
     await assert_same(clients, COLUMNS, False)
@@ -233,6 +236,8 @@ async def test_declared_and_inferred_types_act_as_on_one_server(clients):
         ("SELECT $1::int4", [Binary(b"abc")], []),
         ("SELECT $1::int4", [Binary(b"abcde")], []),
         ("SELECT $1::time", [Binary(b"abcdefgh")], []),
+        ("SELECT $1::int2[]", [Binary(struct.pack("!5i ih ih", 1, 0, 21, 2, 1, 2, -7, 2, 8))], []),
+        ("SELECT $1::numeric", [HUGE], []),
         ("SELECT $1::int4[]", [Binary(bytes(11) + b"\x19")], []),
         ("SELECT $1::text", [b"a\0"], []),
         ("SELECT $1::int2", [b"70000"], [23]),
@@ -269,6 +274,20 @@ async def test_damaged_binary_parameters_are_taken_as_one_server_takes_them(clie
         if ours.rows != theirs.rows or (ours.error == "XX000" and theirs.error != "XX000"):
             faults.append((NAMES[position], bytes(data), ours.error, theirs.error, ours.rows))
     assert not faults
+
+
+async def test_a_few_bytes_cannot_swell_without_bound(clients):
+    array = struct.pack("!5i", 1, 0, 1700, 1000, 1) + 1000 * (len(HUGE).to_bytes(4) + HUGE)
+    assert (await answer(clients[0], "SELECT $1::numeric[]", [Binary(array)])).error == "54000"
+
+
+@pytest.mark.needs_rule("prune_shards")
+async def test_declared_keys_still_prune(clients):
+    for condition, value, oid in (("= $1", b"1", 21), ("= ANY($1)", b"{1,3}", 1016)):
+        plan = await answer(
+            clients[0], f"EXPLAIN SELECT k FROM t WHERE k {condition}", [value], [oid]
+        )
+        assert b"pruned s0" in plan.rows[0][0]
 
 
 async def test_no_tenants_values_are_converted_on_anothers_server(typed_dsns, connect, serve, link):

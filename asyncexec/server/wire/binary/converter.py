@@ -6,19 +6,20 @@ are converted here too if `scalars` knows how, and else by a server, all in one 
 
 from __future__ import annotations
 
+import asyncio
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from asyncexec.errors import DataError, Option, Phrase, PlanError, UnsupportedError
+from asyncexec.errors import DataError, Option, Phrase, PlanError, ResourceError, UnsupportedError
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.postgres.codec.parameters import Binary
 from asyncexec.postgres.protocol import messages
 from asyncexec.postgres.protocol.pipeline import BytesStep
 from asyncexec.server.wire.binary import containers
 from asyncexec.server.wire.binary.containers import Texts, Values
-from asyncexec.server.wire.binary.scalars import RECEIVERS, SENDERS, STYLED_SENDERS
+from asyncexec.server.wire.binary.scalars import RECEIVERS, SENDERS, STYLED_SENDERS, implied_digits
 from asyncexec.server.wire.directory import Directory
 from asyncexec.server.wire.types import FIRST_ASSIGNED_OID, RECORD, WireType
 from asyncexec.session.session import Session
@@ -32,6 +33,8 @@ B = TypeVar("B")
 # Under these, a server prints what any server reads back exactly.
 _LOSSLESS = (("DateStyle", "ISO"), ("IntervalStyle", "iso_8601"), ("extra_float_digits", "3"))
 _VALUES_AT_ONCE = 1000
+_FEW_VALUES = 5000
+_MAX_IMPLIED_DIGITS = 64 << 20
 
 
 class Converter:
@@ -41,6 +44,7 @@ class Converter:
         self.directory = directory
         self._shard = shard
         self._only = only
+        self._spare_digits = _MAX_IMPLIED_DIGITS
 
     async def to_binary(self, texts: Texts, of: WireType, style: Style) -> Values:
         """From what a server has printed under the session's settings."""
@@ -48,7 +52,16 @@ class Converter:
 
     async def to_text(self, values: Values, of: WireType) -> Texts:
         """From what a client has sent."""
+        if of.form == "numeric":
+            self._spare_digits -= sum(map(implied_digits, filter(None, values)))
+            if self._spare_digits < 0:
+                raise ResourceError("these numerics have too many digits", sqlstate="54000")
         return await _skipping_nulls(values, lambda present: self._receive(present, of))
+
+    async def read_by_a_server(self, texts: Texts, of: WireType) -> Values:
+        """As `to_binary`, but from any spelling, and for a type that has no parts."""
+        sql = f"SELECT pg_catalog.unnest($1::pg_catalog.text[])::{of.sql}"
+        return await self._ask(of, sql, [[arrays.literal(texts).encode()]], binary=True)
 
     async def _send(self, texts: list[str], of: WireType, style: Style) -> Sequence[bytes | None]:
         def inner(part: WireType) -> Callable[[Texts], Awaitable[Values]]:
@@ -82,16 +95,14 @@ class Converter:
                 columns = [await inner(p)([row[n] for row in rows]) for n, p in enumerate(parts)]
                 oids = [part.oid for part in parts]
                 return [containers.send_record(row, oids) for row in _rows(columns, len(rows))]
-        literal = arrays.literal(texts).encode()
-        sql = f"SELECT pg_catalog.unnest($1::pg_catalog.text[])::{of.sql}"
-        return await self._ask(of, sql, [[literal]], binary=True)
+        return await self.read_by_a_server([*texts], of)
 
     async def _receive(self, values: list[bytes], of: WireType) -> Sequence[str | None]:
         def inner(part: WireType) -> Callable[[Values], Awaitable[Texts]]:
             return lambda members: self.to_text(members, part)
 
         if receive := RECEIVERS.get(of.form):
-            return [*map(receive, values)]
+            return await in_a_thread_if_many(len(values), lambda: [*map(receive, values)])
         match of.form, of.parts:
             case "array", [item]:
                 found = await _with_members([items_of(v, item) for v in values], inner(item))
@@ -130,9 +141,7 @@ class Converter:
         directory, formats = self.directory, messages.result_formats([binary])
         # Such a value is an OID in binary, and a name in text.
         shard = directory.home if of.form.startswith("reg") else self._server_for(of)
-        settings = directory.session.settings.under(
-            (*shard.own_path, *(() if binary else _LOSSLESS))
-        )
+        settings = (*directory.settings_on(shard), *(() if binary else _LOSSLESS))
         steps = [
             BytesStep(
                 messages.parse(b"", sql) * (not n)
@@ -156,7 +165,7 @@ class Converter:
             named = shards.by_name.get(chosen) if isinstance(chosen, str) else None
             return named or next(iter(shards.outside.values()), self._shard)
         raise UnsupportedError(
-            f"only a server knows the binary form of {of.name}, and it might be another tenant's",
+            f"only a server can convert values of {of.name}, and it might be another tenant's",
             sqlstate="0A000",
             hint=Phrase(
                 "Use the text format, or narrow the session to one tenant. If the shards are "
@@ -172,6 +181,11 @@ def crosses_borders(session: Session, only: Sequence[str] | None) -> bool:
     if not are_kept_apart(session.state.planner_for(session.settings).catalog):
         return False
     return len({shard.pool.dsn.hosts for shard in session.state.view(only).values()}) > 1
+
+
+async def in_a_thread_if_many(values: int, work: Callable[[], A]) -> A:
+    """So that other clients get their turns."""
+    return work() if values <= _FEW_VALUES else await asyncio.to_thread(work)
 
 
 def items_of(array: bytes, item: WireType) -> tuple[arrays.Dimensions, Values]:

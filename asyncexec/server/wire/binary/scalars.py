@@ -37,6 +37,7 @@ _SHAPES = {
 _COORDINATE = re.compile(r"[^][(){}<>,]+")
 # The scale of an infinity is a by-product of how a server stores it.
 _SPECIAL_NUMERICS = {"NaN": (0xC000, 0), "Infinity": (0xD000, 32), "-Infinity": (0xF000, 32)}
+_ORDINARY_ZEROS = 40
 _MAX_SCALE = 0x3FFF
 _FAMILIES = {4: 2, 16: 3}  # by the length of an address
 
@@ -53,6 +54,12 @@ def send_numeric(text: str) -> bytes:
     groups, weight = groups[used[0] : used[-1] + 1], len(whole) // 4 - 1 - used[0]
     head = len(groups), weight, 0x4000 * text.startswith("-"), len(fraction)
     return struct.pack(f"!HhHH{len(groups)}H", *head, *groups)
+
+
+def implied_digits(numeric: bytes) -> int:
+    """Ten bytes can stand for a hundred thousand zeros. This is 0 for any ordinary number."""
+    weight, scale = int.from_bytes(numeric[2:4], signed=True), int.from_bytes(numeric[6:8])
+    return max(4 * max(weight, 0) + scale - 2 * len(numeric) - _ORDINARY_ZEROS, 0)
 
 
 def _receive_numeric(data: bytes) -> str:
