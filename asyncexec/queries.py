@@ -16,6 +16,7 @@ from asyncexec.session.commands import Command
 from asyncexec.session.many.runner import Rows, execute_many
 from asyncexec.session.portal import Outcome, Portal
 from asyncexec.session.session import ExecuteOptions, Session
+from asyncexec.session.staged_script import execute_script
 from asyncexec.session.statement import Sql, Statement, as_query
 from asyncexec.sql import quote
 from asyncexec.topology.shard import find_shard
@@ -94,7 +95,7 @@ class Queries:
         text, values = as_query(sql, args)
         script = Statement(text, self.restriction, each=True)
         options = ExecuteOptions(timeout, partial, atomic)
-        return Result(await self.session.execute(script, values, options))
+        return Result(await execute_script(self.session, script, values, options))
 
     async def fetch(
         self, query: Node | Sql, /, *args: object, timeout: float | None = None

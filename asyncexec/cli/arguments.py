@@ -134,7 +134,7 @@ def make_parser() -> argparse.ArgumentParser:
     index.add_argument("column", metavar="COLUMN")
 
     command("recover", "finish the commits that a crash has left prepared")
-    setup = command("setup", "create the executor's own tables in each database, and their grants")
+    setup = command("setup", "interleave sequences, and create the executor's own tables")
     setup.add_argument("--dry-run", action="store_true", help="only print the SQL")
 
     for needs_shards in commands.choices.values():

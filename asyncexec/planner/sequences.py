@@ -10,13 +10,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from asyncexec.catalog.catalog import Catalog, Table
-from asyncexec.catalog.database import Relation
+from asyncexec.catalog.catalog import Catalog
 from asyncexec.catalog.effects import ReachableCode, other_tenants, read_hooks
 from asyncexec.catalog.sequences import survey
 from asyncexec.catalog.sequences.family import Family
 from asyncexec.catalog.sequences.lanes import looks_interleaved
-from asyncexec.catalog.sequences.sequence import default_sequence
 from asyncexec.catalog.sequences.survey import Wanted
 from asyncexec.errors import Error, ShardTimeout, ShardUnavailable, UnsupportedError
 from asyncexec.nodes.base import Node, walk
@@ -63,22 +61,6 @@ class Draws(NamedTuple):
             if member.shard.pool is shards[0].pool
             and (member.shard in shards or member.schema != member.shard.schema)
         ]
-
-
-def drawn_apart(context: Context, table: Table, column: str) -> bool:
-    """Whether the column's default gives the values of a sequence that no other shard gives."""
-    catalog = context.catalog
-    if table.replicated or survey.has_own_keys(
-        catalog.shards, catalog.options, placed=table.placement is not None
-    ):
-        return False
-    return all(sequence_of(relation, column) for relation in table.holders)
-
-
-def sequence_of(relation: Relation, column: str) -> str | None:
-    """The name, as SQL, of the sequence whose very values the column's default gives."""
-    default = relation.inserts.defaults.get(column)
-    return default and default_sequence(default.sql)
 
 
 def names_sequence(call: Call, sequence: str, table: str, column: str) -> bool:

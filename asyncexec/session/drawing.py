@@ -22,9 +22,10 @@ from asyncexec.planner.sequences import Draws
 from asyncexec.postgres.metadata_query import Description, MetadataQuery
 from asyncexec.session.context import StatementContext
 from asyncexec.session.interleaving import Channel, Interleaver, needs_setup
+from asyncexec.session.new_sequences import refuse_numbering
 from asyncexec.session.transaction_block import TransactionBlock, databases_of
 from asyncexec.sql import quote
-from asyncexec.sql.code import Code
+from asyncexec.sql.code import Code, read_code
 from asyncexec.topology.shard import Shard, by_database
 from asyncexec.topology.shards import Shards
 from asyncexec.transactions.internal import metadata_query
@@ -87,16 +88,20 @@ async def set_apart(context: StatementContext, draws: Draws, *, tries: int = 1) 
     context.planner.refresh()
 
 
-async def prepare_script(context: StatementContext, code: Code, shards: Sequence[Shard]) -> None:
+async def prepare_script(
+    context: StatementContext, statements: Sequence[str], shards: Sequence[Shard]
+) -> None:
     """For SQL that the planner does not see. It has no guard, so its sequences are read anew."""
     catalog = context.planner.catalog
+    if not sequences.may_overlap(catalog):
+        return
+    await refuse_numbering(context, statements, shards)
+    code = Code.of(map(read_code, dict.fromkeys(statements)))
     # Most of what looks like a call in a migration is a type, and its EXECUTE is more DDL.
     called = set() if code.created or code.altered else code.called
     code = Code(
         written=code.written, inserted=code.inserted, called=called, sequences=code.sequences
     )
-    if not sequences.may_overlap(catalog):
-        return
     doubts = context.shards.health.doubts
 
     def connect(shard: Shard) -> AbstractAsyncContextManager[MetadataQuery]:

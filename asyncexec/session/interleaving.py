@@ -80,8 +80,11 @@ class Interleaver:
         for family in families:
             planned = _changes(family)
             changes += planned if dry_run or not planned else await self.interleave(family)
-            for warning in family.shortages():
-                _log.warning("%s", warning)
+        if changes and not dry_run:
+            families = await self.find(None, self.ask)
+            await survey.read_positions(families, self.ask)
+        for warning in (warning for family in families for warning in family.shortages()):
+            _log.warning("%s", warning)
         grants = await self._grants([family for family in families if not family.is_copied])
         for shard, own in groupby(() if dry_run else grants, lambda change: change.shard):
             async with self._transaction([self._shards.by_name[shard]]) as channel:

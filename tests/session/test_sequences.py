@@ -119,6 +119,19 @@ async def test_a_table_is_filled_in_the_transaction_that_makes_it(fleet):
     assert len(await ids(own)) == 12
 
 
+async def test_a_script_draws_from_what_it_has_made(fleet):
+    own = await fleet("CREATE TABLE old AS SELECT 0 AS k", placements=[])
+    await own.executor.each(f"{T} -- its rows\nINSERT INTO t (k) SELECT k FROM old")
+    for column in ("serial", "int GENERATED ALWAYS AS IDENTITY"):
+        with pytest.raises(asyncexec.UnsupportedError, match="same numbers"):
+            await own.executor.each(f"ALTER TABLE old ADD id {column}")
+    await own.executor.each("CREATE SEQUENCE s; ALTER TABLE old ADD id int DEFAULT nextval('s')")
+    with pytest.raises(asyncexec.ShardError):
+        await own.executor.each("CREATE TABLE u (id serial); INSERT INTO u VALUES (1 / 0)")
+    await own.executor.each("CREATE TABLE u (); ALTER TABLE u ADD id serial")
+    assert len(await ids(own)) == len(await ids(own, "old")) == 3
+
+
 async def test_what_undoes_it_is_noticed(fleet):
     own = await fleet(T, placements=by_k("t"))
     executor = own.executor

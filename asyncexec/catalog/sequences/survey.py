@@ -218,7 +218,7 @@ def _family(found: list[Sequence], shards: Shards, options: Options) -> Family |
     ):
         order = {name: number for number, name in enumerate(shards.by_name)}
         return Family([min(found, key=lambda member: order[member.shard.name])], is_copied=True)
-    if has_own_keys(shards, options, placed=any(map(key_of, columns)) if columns else bool(keys)):
+    if has_own_keys(shards, options, placed=bool(keys)):
         return None
     # Tenants that log in as roles of their own see one database by several pools.
     seen = {_rank(member): member for member in sorted(found, key=lambda m: m.privileges)}

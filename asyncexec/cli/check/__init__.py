@@ -7,7 +7,7 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.text import Text
 
-from asyncexec.cli.check import drift, keys, parents, rows, servers
+from asyncexec.cli.check import drift, keys, parents, rows, sequences, servers
 from asyncexec.cli.check.findings import Section
 from asyncexec.cli.destination import Destination
 from asyncexec.cli.drawing import Grid, Heading, console_on
@@ -59,6 +59,11 @@ async def run(arguments: Namespace) -> int:
                 add(schemas)
                 if (trial := await drift.try_a_query(executor)).findings:
                     add(trial)
+                if not any(visit.error for visit in visits if not visit.is_replica):
+                    if found := await sequences.find_overlaps(
+                        executor, thorough=not arguments.quick
+                    ):
+                        add(found)
                 if inspector.file_names:
                     add(await drift.open_files(executor.only(*inspector.shards), inspector))
                 if inspector.options.placements:

@@ -14,6 +14,7 @@ from asyncexec.postgres.metadata_query import question
 from asyncexec.runtime.tasks import Tasks
 from asyncexec.topology import common_settings
 from asyncexec.topology.shard import Shard
+from asyncexec.transactions import setup
 from asyncexec.transactions.internal import metadata_query
 
 _PINGS = 3
@@ -140,7 +141,10 @@ async def set_up(executor: Executor, visits: list[Visit]) -> Section:
     section = Section("Set-up", "nothing is needed")
     try:
         spans = sum(not visit.is_replica for visit in visits) > 1
-        changes = await executor.setup(dry_run=True) if spans else []
+        state = executor.session.state
+        pools = {name: shard.pool for name, shard in state.view(executor.restriction).items()}
+        role = state.settings.get("role")
+        changes = await setup.set_up(pools, state.shards.tasks, role, True) if spans else []
     except ShardError as error:
         section.note(f"could not tell whether `asyncexec setup` is needed: {error.message}")
     else:

@@ -97,7 +97,7 @@ class Each:
                 if audits and not writes:
                     audits = await calls_a_writer(context, cause.code, [*shards.values()])
                 if options.writable and (writes or audits or cause.code.sequences):
-                    await drawing.prepare_script(context, cause.code, [*shards.values()])
+                    await drawing.prepare_script(context, self._statements, [*shards.values()])
         except TimeoutError as error:
             if isinstance(error, Error):
                 raise

@@ -17,13 +17,13 @@ from contextlib import aclosing
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from asyncexec.config import checks
 from asyncexec.errors import Error, PlanError, QueryTimeout, StaleCatalog
+from asyncexec.session.atomically import atomically
 from asyncexec.session.many.bulk import ArrayInsert, Bulk, CopyInsert, bulk_forms
 from asyncexec.session.many.pipelining import Pipeliner, Row
 from asyncexec.session.session import ExecuteOptions, Session
 from asyncexec.session.statement import Statement
-from asyncexec.session.transaction_block import TransactionBlock, TransactionOptions
+from asyncexec.session.transaction_block import TransactionBlock
 from asyncexec.values.feed import Feed
 
 Rows = Iterable[Sequence[object]] | AsyncIterable[Sequence[object]]
@@ -42,22 +42,9 @@ async def execute_many(
     session: Session, statement: Statement, rows: Rows, options: ExecuteOptions
 ) -> None:
     """In the session's transaction, or else in one of its own."""
-    block = session.block
-    timeout = block.timeout if block else session.options.timeout
-    if options.timeout is not None:
-        timeout = checks.seconds("timeout", options.timeout)
-    if block is not None and options.atomic is False:
-        raise PlanError("in a transaction, give `atomic` to transaction(), which commits it all")
-    own = session if block else session.fork()
-    if block is None:
-        own.begin(TransactionOptions(timeout=timeout, atomic=options.atomic), statement.only)
-    try:
+    timeout = session.context(statement.only, options).timeout
+    async with atomically(session, statement.only, timeout, options.atomic) as own:
         await _Run(own, statement).all(rows, timeout)
-        if block is None:
-            await own.commit()
-    finally:
-        if block is None:
-            await own.close()
 
 
 class _Run:
