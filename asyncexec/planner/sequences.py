@@ -247,7 +247,7 @@ def _set_off_by(context: Context, write: Modify) -> Code:
         code.written.update(action.table for action in hooks.actions if write.COMMAND != "Insert")
         if hooks.is_rewritten:
             code.add(Code(written={table.name}, sequences={None}))
-    return Code() if table.replicated else code
+    return code
 
 
 def _named_by(call: Call) -> Wanted | None:

@@ -106,6 +106,8 @@ class Interleaver:
             except ShardError as error:
                 if error.sqlstate not in _LOCK_FAILURES:
                     raise
+                if not await self._still_needed(family, self.ask):
+                    return []
                 if monotonic() > give_up_at:
                     reason = f'an open transaction on "{error.shard}" is using it'
                     raise needs_setup(family, reason, sqlstate="55P03") from None
@@ -118,18 +120,7 @@ class Interleaver:
             own = [*group]
             locks = (f"ALTER SEQUENCE {m.sql} {'CYCLE' if m.cycles else 'NO CYCLE'}" for m in own)
             await channel.run(own[0].shard, _script(locks))
-        pools = {member.shard.pool for member in family.members}
-
-        async def ask(shard: Shard, sql: str) -> list[Any]:
-            return await channel.ask(shard, sql) if shard.pool in pools else []
-
-        # Another executor may have been first.
-        name, changes = family.members[0].sql, []
-        for found in await self.find(Wanted(frozenset(m.name for m in family.members)), ask):
-            if found.members[0].sql == name:
-                await survey.read_positions([found], ask)
-                await survey.read_values([found], ask, thorough=True)
-                changes = _changes(found)
+        changes = await self._still_needed(family, channel.ask)
         for shard, same in groupby(changes, lambda change: change.shard):
             await channel.run(self._shards.by_name[shard], _script(one.sql for one in same))
         return changes
@@ -139,6 +130,19 @@ class Interleaver:
         async with metadata_query(shard.pool, shard.name, settings, self._shards.tasks) as asking:
             await asking.ask(step)
         return answers(step)
+
+    async def _still_needed(self, family: Family, ask_any: Ask) -> list[Change]:
+        """Another executor may have been first."""
+        pools = {member.shard.pool for member in family.members}
+
+        async def ask(shard: Shard, sql: str) -> list[Any]:
+            return await ask_any(shard, sql) if shard.pool in pools else []
+
+        known = {member.sql for member in family.members}
+        found = await self.find(Wanted(frozenset(m.name for m in family.members)), ask)
+        same = [one for one in found if any(member.sql in known for member in one.members)]
+        await survey.read_state(same, ask, thorough=True)
+        return [change for one in same for change in _changes(one)]
 
     def _in_force(self, shard: Shard, *more: tuple[str, str]) -> Settings:
         return self._settings.under((*shard.default_path, ("jit", "off"), *more))

@@ -80,6 +80,8 @@ async def test_every_kind_of_write_sets_up_what_it_draws_from(fleet):
     script = """CREATE TABLE log (id bigserial, k int); CREATE TABLE noted (k int);
         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
         AS $$ BEGIN INSERT INTO log (k) VALUES (NEW.k); RETURN NEW; END $$;
+        CREATE SEQUENCE inside; CREATE FUNCTION next_id() RETURNS bigint LANGUAGE sql
+        RETURN nextval('inside');
         CREATE TRIGGER note AFTER INSERT ON noted FOR EACH ROW EXECUTE FUNCTION note();"""
     placements = by_k(*SHARDED, "log", "noted")
     own = await fleet(KINDS + script, placements=placements, replicated=["copied"])
@@ -102,6 +104,7 @@ async def test_every_kind_of_write_sets_up_what_it_draws_from(fleet):
     for table in ("t", "always", "one", "log", "small", "down", "other"):
         assert len(await ids(own, table)) == 6
     assert len(await ids(own, "parts")) == 3
+    assert len({*await executor.fetch("SELECT next_id() FROM t")}) == 6
     rows = await executor.fetch("INSERT INTO copied (k) VALUES (1), (2) RETURNING id")
     assert [row[0] for row in rows] == [1, 2]
 
