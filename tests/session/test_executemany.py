@@ -19,18 +19,20 @@ CREATE TABLE t (k int PRIMARY KEY, a int CHECK (a < 1000), b text DEFAULT 'b');
 CREATE TABLE kinds (k int, m mood, n numeric(4, 1), u uuid, at timestamptz, list int[], raw bytea,
                     j jsonb, short varchar(2));
 CREATE TABLE tree (k int, id int, parent int, PRIMARY KEY (k, id), FOREIGN KEY (k, parent) REFERENCES tree);
-CREATE TABLE counted (k int, a int); CREATE TABLE calls (k int, n bigint);
+CREATE TABLE counted (k int, a int UNIQUE); CREATE TABLE calls (k int, n bigint);
 CREATE FUNCTION count_them() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO calls SELECT NEW.k, count(*) FROM counted WHERE k = NEW.k; RETURN NEW; END $$;
 CREATE TRIGGER count_them AFTER INSERT ON counted FOR EACH ROW EXECUTE FUNCTION count_them();
+CREATE TABLE users (k int, email text UNIQUE, n int DEFAULT 0);
 CREATE TABLE copied (k int PRIMARY KEY, a int);
 """
-PLACED = ("t", "kinds", "tree", "counted", "calls")
+PLACED = ("t", "kinds", "tree", "counted", "calls", "users")
 OPTIONS = {
     "placements": [{"keys": dict.fromkeys(PLACED, "k"), "method": "modulo"}],
     "replicated": ["copied"],
 }
 ADD = "INSERT INTO t (k, a) VALUES ($1, $2)"
+SIGN_UP = "INSERT INTO users VALUES ($1, $2)"
 NOON = datetime.datetime(2024, 1, 2, 12, tzinfo=datetime.UTC)
 KINDS = ("sad", Decimal("1.25"), uuid.UUID(int=7), NOON, [1, None], b"\0\\", '{"a": "\\""}', "ab")
 CASES = [
@@ -60,6 +62,13 @@ CASES = [
     ("INSERT INTO tree VALUES ($1, $2, $3)", [(1, 1, None), (1, 2, 1), (2, 1, 1)]),
     ("INSERT INTO tree VALUES ($1, $2, $3)", [(1, 3, 4), (1, 4, None)]),
     ("INSERT INTO counted VALUES ($1, $2)", [(k % 4, k) for k in range(12)]),
+    ("INSERT INTO counted VALUES ($1, $2)", [(0, 20), (1, 21), (2, 20), (0, 1)]),
+    (SIGN_UP, [(0, "a"), (1, "b"), (2, "c")]),
+    (SIGN_UP, [(0, "d"), (1, "d"), (2, "a")]),
+    (f"{SIGN_UP} ON CONFLICT DO NOTHING", [(2, "d"), (1, "d"), (2, "a"), (0, "e")]),
+    (f"{SIGN_UP} ON CONFLICT (email) DO UPDATE SET n = users.n + 1", [(1, "a"), (1, "f"), (2, "f")]),
+    ("UPDATE users SET email = $2 WHERE email = $1", [("a", "b"), ("c", "g")]),
+    ("UPDATE users SET k = $2 WHERE email = $1", [("a", 1), ("a", 2)]),
     ("INSERT INTO copied VALUES ($1, $2)", [(1, 1), (2, 2)]),
     ("UPDATE copied SET a = a * $1", [(2,), (3,)]),
 ]  # fmt: skip

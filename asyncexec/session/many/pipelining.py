@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from asyncexec.errors import Error
+from asyncexec.execution.unique.nodes import CheckUnique
 from asyncexec.nodes import Append, Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.writes.effects import Effects
@@ -98,7 +99,10 @@ def _parts_of(planned: Planned) -> Sequence[_Part]:
         return ()
     node: Any = root.child
     above, routed = [], None
-    while isinstance(node, Effects | Routed):
+    # Keys are checked after the last row, by when a later update could have hidden a duplicate.
+    insert = planned.parsed.statement.get("InsertStmt")
+    only_adds = insert is not None and "onConflictClause" not in insert
+    while isinstance(node, Effects | Routed) or (only_adds and isinstance(node, CheckUnique)):
         if isinstance(node, Routed):
             routed = node
         else:
