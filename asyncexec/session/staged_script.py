@@ -27,6 +27,6 @@ async def execute_script(
     deadline = None if context.timeout is None else Deadline(context.timeout)
     async with atomically(session, script.only, context.timeout, options.atomic) as own:
         for sql in stages:
-            left = deadline and max(deadline.remaining, _LEAST_SECONDS)
+            left = max(deadline.remaining, _LEAST_SECONDS) if deadline else None
             outcome = await own.execute(script._replace(query=sql), (), ExecuteOptions(left))
     return outcome

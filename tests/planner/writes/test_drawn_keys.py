@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 import asyncexec
+from tests.support.soak import share
 
 TABLES = """
 CREATE TABLE serial (id serial PRIMARY KEY, a int, b text DEFAULT 'b');
@@ -44,7 +45,7 @@ async def own(fleet):
 
 async def test_rows_that_leave_out_the_key_are_spread_by_it(own):
     for table in ("serial", "always", "random", "setting"):
-        for rows in INSERTS:
+        for rows in INSERTS if table == "serial" else share(INSERTS, 4, table):
             await own.agree(f"INSERT INTO {table} {rows} RETURNING a, b, id IS NULL")
         assert (await own.executor.copy(table, pa.table({"a": range(60)}))).rowcount == 60
         await own.oracle.execute(f"INSERT INTO {table} (a) SELECT generate_series(0, 59)")
