@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from asyncexec.config.placement.placements import Locator
 from asyncexec.errors import ResourceError
@@ -20,8 +21,8 @@ from asyncexec.postgres.codec.sent_arrays import SentArray, items_of
 from asyncexec.runtime.batch_buffer import BatchBuffer
 from asyncexec.runtime.memory import Holding
 from asyncexec.runtime.spill_manager import Extent, SpillManager
-from asyncexec.values import types
-from asyncexec.values.batch import Batch
+from asyncexec.values import buffers, types
+from asyncexec.values.batch import Batch, Indices, Vector
 from asyncexec.values.types import Column, Columns
 
 # What one statement can be sent, which is all that a server takes.
@@ -35,6 +36,20 @@ _BYTES = (Column("", types.BYTEA),)
 _Encoded = dict[str | None, tuple[int, list[list[memoryview]]]]  # by shard: rows, and each column
 
 
+class ByName:
+    """Locates rows by a column that holds their shard's name."""
+
+    key_type = types.TEXT
+
+    def split(self, keys: Vector, shards: Sequence[str]) -> dict[str, Indices]:
+        names = pa.array(shards, keys.array.type)
+        owners = buffers.numbers(pc.index_in(keys.array, names).fill_null(-1), np.int32)
+        return {shard: np.flatnonzero(owners == place) for place, shard in enumerate(shards)}
+
+
+BY_NAME = ByName()
+
+
 class Route(NamedTuple):
     """How the rows of one table are dealt to the shards.
 
@@ -42,7 +57,7 @@ class Route(NamedTuple):
     """
 
     column: int
-    locator: Locator
+    locator: Locator | ByName
     shards: tuple[str, ...]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from asyncexec.config.placement.placements import Locator
-from asyncexec.nodes.sent_rows import Route
+from asyncexec.nodes.sent_rows import BY_NAME, ByName, Route
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.conditions import equalities, negated
@@ -12,7 +12,7 @@ from asyncexec.planner.logical.distribution import Distribution
 from asyncexec.planner.logical.origins import compare_alike
 from asyncexec.planner.logical.plan import Subplan, tables_in
 from asyncexec.planner.logical.relations import FromItem, Join, SubplanScan, subplans_in
-from asyncexec.planner.logical.sources import Term
+from asyncexec.planner.logical.sources import SHARD, Term
 from asyncexec.planner.logical.subqueries import LinkOrigin, SubLink, SubqueryScan
 from asyncexec.planner.logical.tree import Expr
 
@@ -37,23 +37,29 @@ def deliveries(
         if inner.batched and inner.rows.distribution.on_shards:
             filters += inner.conditions
             keys |= routable_keys(context, inner.rows.distribution, inner.items)
-    routes, needed = {}, []
+    routes: dict[Subplan, Route] = {}
+    needed = []
     for scan, conditions, is_required in _uses(block, filters):
         if subplans.count(scan.subplan) > 1:
             continue
         needed += [scan.subplan] * is_required
         for (source, name), other in equalities(conditions):
-            if source is scan.source and other in keys:
+            known = routes.get(scan.subplan)
+            if source is scan.source and other in keys and not (known and known.locator is BY_NAME):
                 column = source.names.index(name)
                 if compare_alike(scan.subplan.columns[column].type, keys[other].key_type):
                     routes[scan.subplan] = Route(column, keys[other], (*shards,))
     return routes, (*needed,)
 
 
-def routable_keys(context: Context, rows: Distribution, items: object) -> dict[Term, Locator]:
+def routable_keys(
+    context: Context, rows: Distribution, items: object
+) -> dict[Term, Locator | ByName]:
     """The columns of `items` whose value tells which shard the row is on."""
-    keys = {}
+    keys: dict[Term, Locator | ByName] = {}
     for key in rows.keys:
+        if key.family == SHARD and isinstance(key.column, tuple) and not context.isolated:
+            keys[key.column] = BY_NAME
         tables = [s.table for s in tables_in(items) if s.table.placement is key.family]
         locators = list(map(context.catalog.locator, tables))
         if isinstance(key.column, tuple) and locators and (first := locators[0]):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.kernels.sorting import SortKey, sort_order
+from asyncexec.nodes.sent_rows import BY_NAME
 from asyncexec.planner import tenants
 from asyncexec.planner.context import Context
 from asyncexec.planner.deliveries import deliveries
@@ -13,7 +14,7 @@ from asyncexec.planner.local.expressions import NeedsAServer
 from asyncexec.planner.logical.aggregates import for_a_server
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.plan import Subplan, numbered
-from asyncexec.planner.logical.subplans import Evaluation, Exchange, Merge, Remote
+from asyncexec.planner.logical.subplans import Evaluation, Exchange, Merge, Offered, Remote
 from asyncexec.planner.logical.type_names import can_be_sent, check_can_be_sent
 from asyncexec.topology.shard import Shard
 from asyncexec.values.batch import Batch
@@ -104,8 +105,14 @@ def check_recipients(context: Context, remote: Remote) -> None:
     """Whether its shards may see the rows that it sends them, and can hold their types."""
     shards = [context.shards[name] for name in remote.shards] if remote.inputs else []
     _check_types(context, remote, shards)
+    routes = remote.routes if isinstance(remote, Exchange) else {}
+    homeward = {
+        rows
+        for rows, route in routes.items()
+        if isinstance(rows, Offered) and rows.goes_home and route.locator is BY_NAME
+    }
     for shard in shards:
-        context.borders.check_shard(remote.inputs, shard)
+        context.borders.check_shard([rows for rows in remote.inputs if rows not in homeward], shard)
 
 
 def check_sending(context: Context, remote: Remote) -> None:

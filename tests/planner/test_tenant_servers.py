@@ -5,6 +5,7 @@ import uvloop
 
 import asyncexec
 from asyncexec.testing import Cluster
+from tests.support.sql import forcing, without_rules
 
 TENANT = """
 CREATE TABLE users (id int PRIMARY KEY, name text COLLATE "en-x-icu");
@@ -125,3 +126,13 @@ async def test_a_write_may_name_where_rows_go(tenants, has_leaked):
     assert not has_leaked()
     assert (await executor.run("INSERT INTO ta.copies SELECT * FROM tb.users")).rowcount == 2
     await executor.each("DELETE FROM copies")
+
+
+async def test_a_join_sends_each_tenant_only_its_own_keys(tenants, has_leaked):
+    executor = without_rules(await tenants(isolated="joins"), *forcing("lookup"))
+    sql = """SELECT u.name FROM (SELECT * FROM users ORDER BY id LIMIT 3) page
+             JOIN users u ON u.name = page.name AND u.id = page.id"""
+    assert "routed by" in await executor.explain(sql)
+    names = sorted(name for (name,) in await executor.fetch(sql))
+    assert names == ["plain-one", f"{SECRET}-one", f"{SECRET}-one"]
+    assert not has_leaked()

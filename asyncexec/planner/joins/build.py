@@ -229,7 +229,7 @@ class Builder:
             columns=numbered(outer.subplan.columns[i] for i in chosen),
             estimated_rows=count,
         )
-        batch = context.sharing.offer(keys)
+        batch = replace(context.sharing.offer(keys), goes_home=self._search.go_home(pairs))
         on: list[Expr] = [equals(column_of(theirs), column_of(ours)) for ours, theirs in pairs]
         wanted = Rows([], [], {}).join(
             Rows.of(context, Brought(batch, terms), sent=True), "semi", on

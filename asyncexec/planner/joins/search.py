@@ -259,7 +259,7 @@ class Search:
         return _KEYLESS if self._sizes.between(first, second) else _KEYLESS * 10
 
     def _may_be_filtered(self, unit: Unit) -> bool:
-        allowed = self._context.may_exchange_rows and self._context.allows(Feature.LOOKUP)
+        allowed = self._context.may_send_rows and self._context.allows(Feature.LOOKUP)
         plain = not (is_volatile([unit.items, unit.filters]) or file_scans(unit.items))
         return allowed and plain and self._units[-1].kind != "full"
 
@@ -271,13 +271,26 @@ class Search:
         found = {
             theirs: (ours, theirs)
             for ours, theirs in self._keys(members, 1 << position)
-            if origins.table_column(theirs)
+            if (origins.table_column(theirs) or origins.is_shard_name(theirs))
             and compare_alike(
                 origins.type_of(ours) or origins.type_of(theirs), origins.type_of(theirs)
             )
             and can_restrict(unit, theirs)
         }
-        return list(found.values())
+        pairs = [*found.values()]
+        if all(origins.is_shard_name(theirs) for theirs in found):
+            return []
+        return pairs if self._context.may_exchange_rows or self.go_home(pairs) else []
+
+    def go_home(self, pairs: list[tuple[Term, Term]]) -> bool:
+        """Whether each key is wanted only by the shard that it was read from."""
+        origins = self._sizes.origins
+        named = [ours for ours, theirs in pairs if origins.is_shard_name(theirs)]
+        return (
+            len(named) == 1
+            and origins.is_shard_name(named[0])
+            and origins.are_of_one_row([ours for ours, _ in pairs])
+        )
 
     def _count_keys(self, members: int, position: int) -> float:
         pairs = self.filter_keys(members, position)

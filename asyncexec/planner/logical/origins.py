@@ -1,5 +1,7 @@
 """Follows a column through subqueries to the table or the subplan that it comes from."""
 
+from collections.abc import Collection
+
 from asyncexec.catalog.database import Attribute
 from asyncexec.planner.logical.expressions import identity_of
 from asyncexec.planner.logical.relations import Leaf, SubplanScan
@@ -17,6 +19,16 @@ class Origins:
     def table_column(self, term: Term) -> tuple[TableSource, str] | None:
         source, name = self._first(term)
         return (source, name) if isinstance(source, TableSource) and name in source.names else None
+
+    def is_shard_name(self, term: Term) -> bool:
+        """Whether it is a table's `_shard`."""
+        source, name = self._first(term)
+        return isinstance(source, TableSource) and name == SHARD and name not in source.names
+
+    def are_of_one_row(self, terms: Collection[Term]) -> bool:
+        """Whether they are one table's `_shard` and other columns of that table."""
+        tables = {self._first(term)[0] for term in terms}
+        return len(tables) == 1 and any(map(self.is_shard_name, terms))
 
     def attribute(self, term: Term) -> Attribute | None:
         if (found := self.table_column(term)) is None:

@@ -132,6 +132,7 @@ class Offered(Subplan):
 
     number: int
     origin: Subplan | None = None
+    goes_home: bool = False  # routed by name, each row returns to the shard that it came from
 
     @property
     def inputs(self) -> Sequence[Subplan]:

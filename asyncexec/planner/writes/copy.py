@@ -29,10 +29,10 @@ from asyncexec.values.types import Column
 async def plan_copy(context: Context, block: Block) -> Subplan:
     copy = insert_of(block)
     table, names = copy.target, tuple(copy.given)
-    follows = following(context, copy)
     drawn = key_default(context, block)
     block = drawn.block if drawn else block.with_(copy.into(names))
-    routed = (*names, SHARD) if follows else (*insert_of(block).given,)
+    follows = following(context, insert_of(block))
+    routed = (*insert_of(block).given, *[SHARD] * bool(follows))
     router = router_of(context, table, routed)
     stored = [name for name in names if name != SHARD or name in table.names]
     relations, defaults = table.table.holders, _common_defaults(block)

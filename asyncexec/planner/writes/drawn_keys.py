@@ -28,6 +28,7 @@ from asyncexec.planner.logical.writes import Copy, Insert, WrittenColumn, insert
 from asyncexec.planner.sequences import names_sequence
 from asyncexec.planner.sqlgen.defaults import default_value, with_outputs
 from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.following import defaulted_foreign_key
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.routing import locator_of, no_key
 from asyncexec.values import types
@@ -42,6 +43,7 @@ class KeyDefault:
     """How the rows of an INSERT get their keys. `block` is that INSERT, which now lists the key."""
 
     block: Block
+    key: str
     shard: str
     sql: str
     ignored: tuple[int, ...]  # the identity columns, whose values OVERRIDING USER VALUE ignores
@@ -50,7 +52,7 @@ class KeyDefault:
         """The key's column is filled in, or added if it is the last and `rows` lack it."""
         insert = insert_of(self.block)
         table = insert.target.table
-        at, key_type = insert.given.index(table.key or ""), table.columns[table.key or ""].type
+        at, key_type = insert.given.index(self.key), table.columns[self.key].type
         count = context.sharing.offer(None, ())
         each_row = rows_of([subplan_scan(count, context.aliases.new("new"), sent=True)])
         values, key = (
@@ -75,8 +77,9 @@ def key_default(context: Context, block: Block) -> KeyDefault | None:
     insert = insert_of(block)
     table, names, key = insert.target.table, insert.given, insert.target.table.key
     if key is None or locator_of(context, table) is None:
-        return None
-    if not insert.routes_by(key):
+        if (key := defaulted_foreign_key(context, insert)) is None:
+            return None
+    elif not insert.routes_by(key):
         raise no_key(table)
     relation, shard = next(iter(table.holders.items()))
     defaults = relation.inserts.defaults
@@ -96,8 +99,8 @@ def key_default(context: Context, block: Block) -> KeyDefault | None:
         insert = replace(insert, override=_SYSTEM_VALUE)
     block = block.with_(insert)
     if all(marked) and (sequence := default_sequence(default.sql)):
-        block = _returning_drawn(block, table, sequence)
-    return KeyDefault(block, shard, default.sql, (*ignored,))
+        block = _returning_drawn(block, table, key, sequence)
+    return KeyDefault(block, key, shard, default.sql, (*ignored,))
 
 
 def _listing(insert: Insert, key: str) -> Insert:
@@ -112,9 +115,9 @@ def _listing(insert: Insert, key: str) -> Insert:
     return replace(listed, columns=(*listed.columns, WrittenColumn(key)), source=source)
 
 
-def _returning_drawn(block: Block, table: Table, sequence: str) -> Block:
+def _returning_drawn(block: Block, table: Table, key: str, sequence: str) -> Block:
     """`currval` and `lastval` are the row's key, though the shard that stores it drew nothing."""
-    insert, returning, key = insert_of(block), block.find(Project), table.key or ""
+    insert, returning = insert_of(block), block.find(Project)
     if returning is None:
         return block
     order, defaults = [*table.columns], next(iter(table.holders)).inserts.defaults

@@ -9,7 +9,7 @@ from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.plan import numbered
 from asyncexec.planner.logical.sources import SHARD, TableSource
 from asyncexec.planner.logical.write_subplans import Following, Located
-from asyncexec.planner.logical.writes import Insert
+from asyncexec.planner.logical.writes import Insert, is_default
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.values import types
@@ -19,13 +19,8 @@ from asyncexec.values.types import Column
 def following(context: Context, insert: Insert) -> Following | None:
     """None if its rows are routed in another way, or in none."""
     source, names, catalog = insert.target, insert.given, context.catalog
-    table = source.table
-    declared = table.placement is not None and not table.placed_by
-    if len(table.holders) < 2 or SHARD in (*names, *source.names):
+    if not (found := _followed(context, insert)):
         return None
-    if declared or catalog.locator(table) or not (found := anchors(catalog, table)):
-        return None
-    found = _chosen(context, source, found)
     partial = {column.name for column in insert.columns if column.path}
     given = [each for each in found if {*names} - partial >= {*each.key.columns}]
     # Whatever a row's other keys come to, they must agree with one that is never NULL.
@@ -33,8 +28,26 @@ def following(context: Context, insert: Insert) -> Following | None:
         _refuse_computed_keys(source, [each for each in found if each not in given], names)
     if not given and are_kept_apart(catalog):
         return None
-    source.relies_on_keys_of.append(table)
+    source.relies_on_keys_of.append(source.table)
     return Following(source, (*names,), (*given,))
+
+
+def defaulted_foreign_key(context: Context, insert: Insert) -> str | None:
+    """A column that every row leaves to its default, and that must be known to find its parent."""
+    source, names, rows = insert.target, insert.given, insert.value_rows or ()
+    marked = {
+        name
+        for name, column in zip(names, zip(*rows, strict=False), strict=False)
+        if all(map(is_default, column))
+    }
+    missing = {
+        each.key: [name for name in each.key.columns if name not in names or name in marked]
+        for each in _followed(context, insert)
+    }
+    if any(not own and all(map(source.is_never_null, key.columns)) for key, own in missing.items()):
+        return None
+    defaults = next(iter(source.table.holders)).inserts.defaults if missing else {}
+    return next((own[0] for own in missing.values() if len(own) == 1 and own[0] in defaults), None)
 
 
 def located(rows: NewRows, plan: Following) -> NewRows:
@@ -60,6 +73,17 @@ def shards_of_parents(plan: Following, source: Block | None) -> Sequence[str]:
         if {*names} <= {*plan.names}
     )
     return rows.shards if beside and {*rows.shards} <= {*target.table.holders.values()} else ()
+
+
+def _followed(context: Context, insert: Insert) -> list[Reference]:
+    source, catalog = insert.target, context.catalog
+    table = source.table
+    if len(table.holders) < 2 or SHARD in (*insert.given, *source.names):
+        return []
+    if (table.placement and not table.placed_by) or catalog.locator(table):
+        return []
+    found = anchors(catalog, table)
+    return found and _chosen(context, source, found)
 
 
 def _chosen(context: Context, source: TableSource, found: list[Reference]) -> list[Reference]:

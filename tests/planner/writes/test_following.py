@@ -120,13 +120,16 @@ async def test_a_key_that_would_span_shards_is_refused(blog):
 
 async def test_a_doubt_about_the_parent(blog, connect):
     await blog.migrate("ALTER TABLE posts ALTER user_id SET DEFAULT 2")
-    for sql in ["INSERT INTO posts (id) VALUES (1)", "INSERT INTO posts VALUES (1, DEFAULT)"]:
-        with pytest.raises(asyncexec.UnsupportedError, match="only a shard would compute"):
-            await blog.executor.run(sql)
+    for rows in ["(id) VALUES (2)", "VALUES (3, DEFAULT), (4, DEFAULT)", "(id) SELECT 5"]:
+        assert await blog.agree(f"INSERT INTO posts {rows} RETURNING *")
+    await blog.executor.copy("posts", pa.table({"id": [6]}))
+    assert await blog.shards[2].fetchval("SELECT count(*) FROM posts WHERE id < 10") == 5
+    with pytest.raises(asyncexec.UnsupportedError, match="only a shard would compute"):
+        await blog.executor.run("INSERT INTO posts VALUES (1, DEFAULT), (7, 1)")
     await blog.shards[0].execute("INSERT INTO users VALUES (1, 0)")
     with pytest.raises(asyncexec.UnsupportedError, match="several shards have"):
         await blog.executor.run("INSERT INTO posts VALUES (1, 1)")
-    await blog.agree("INSERT INTO likes VALUES (1, 11)")
+    assert await blog.agree("INSERT INTO likes VALUES (1, 11) RETURNING *")
     follows = {"likes": "post_id", "drafts": "users"}
     told = await connect(blog.dsns, placements=[PLACEMENT | {"follows": follows}], writable=True)
     assert "Locate by posts\n" in await told.explain("INSERT INTO likes VALUES (1, 11)")
