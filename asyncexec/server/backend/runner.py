@@ -130,7 +130,9 @@ class Runner:
                 if action.kind == "DoStmt" and not self.session.options.writable:
                     read_only.check_block(action.sql)
                 await self._reach()
-                return await self._schema.define(action, only, args)
+                done = await self._schema.define(action, only, args)
+                self.notifier.warn_of_unfinished(done.unfinished)
+                return done.tag
             case actions.Refused(message, hint):
                 raise UnsupportedError(message, sqlstate="0A000", hint=hint)
         assert isinstance(action, actions.Nothing)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 
-from asyncexec.errors import Error, PlanError, QueryTimeout
+from asyncexec.errors import Error, PlanError
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.server.schema.catalogs.queries import HINT, CatalogQuery, read_catalog_query
 from asyncexec.server.schema.catalogs.scan import CatalogScan, plan_catalog_scan
 from asyncexec.server.schema.ddl.definitions import Definition, read_definition
-from asyncexec.server.schema.ddl.migration import Migration
+from asyncexec.server.schema.ddl.migration import Done, Migration
 from asyncexec.server.schema.tenants import merges_tenants, shards_of, without_public
+from asyncexec.server.schema.timing import in_time
 from asyncexec.session.context import StatementContext
 from asyncexec.session.portal import Portal
 from asyncexec.session.session import ExecuteOptions, Session
@@ -85,9 +85,9 @@ class Schema:
         only: Only,
         args: Sequence[object] = (),
         options: ExecuteOptions = _DEFAULTS,
-    ) -> str:
-        """Gives the command tag. Outside a transaction, it has one of its own."""
-        async with self._statement(self._session.context(only, options), interrupts=False):
+    ) -> Done:
+        """Outside a transaction, it has one of its own."""
+        with self._statement(only, options):
             return await Migration(self._session, only, options).run(definition, args)
 
     async def describe(self, query: CatalogQuery | Definition, only: Only) -> Description:
@@ -116,25 +116,19 @@ class Schema:
     async def _plan(
         self, query: CatalogQuery, only: Only, options: ExecuteOptions
     ) -> CatalogScan | None:
-        async with self._statement(
-            context := self._session.context(only, options), interrupts=True
-        ):
-            return await plan_catalog_scan(context, query, await self.home(), self._database)
+        with self._statement(only, options) as context:
+            async with in_time(context):
+                return await plan_catalog_scan(context, query, await self.home(), self._database)
 
-    @asynccontextmanager
-    async def _statement(
-        self, context: StatementContext, *, interrupts: bool
-    ) -> AsyncIterator[None]:
-        """What fails in it fails the transaction. Unless it `interrupts`, each step is timed."""
+    @contextmanager
+    def _statement(self, only: Only, options: ExecuteOptions) -> Iterator[StatementContext]:
+        """What fails in it fails the transaction."""
+        context = self._session.context(only, options)
         context.state.check_usable()
         if context.block is not None:
             context.block.check_open()
         try:
-            async with asyncio.timeout(context.timeout if interrupts else None):
-                yield
+            yield context
         except Error as error:
             self._session.fail(error)
             raise
-        except TimeoutError:
-            message = f"the query timed out after {context.timeout:g} s"
-            raise self._session.fail(QueryTimeout(message, sqlstate="57014")) from None

@@ -31,6 +31,8 @@ from asyncexec.session.context import StatementContext
 from asyncexec.session.each.script import Script
 from asyncexec.session.preflight import reach_of
 from asyncexec.sql.code import Code, read_code
+from asyncexec.sql.parse import parse
+from asyncexec.sql.tree import walk
 from asyncexec.topology.shard import Shard
 from asyncexec.transactions.internal import autocommit
 from asyncexec.values.batch import Batch, unify_columns
@@ -179,8 +181,9 @@ class NonAtomicRun:
         reach = await reach_of(self._context, Code.of(map(read_code, script)), [shard])
         keys = {_bare(t): key for p in self._options.placements for t, key in p.keys.items()}
         written = reach.with_ancestors(reach.code.written)
+        refilled = () if all(map(_only_detaches, script)) else reach.code.refilled
         at_risk = {
-            *({*keys, *self._script.replicated} & reach.with_ancestors(reach.code.refilled)),
+            *({*keys, *self._script.replicated} & reach.with_ancestors(refilled)),
             *(written & {*self._script.replicated}),
             *(t for t in written & keys.keys() if reach.may_place_rows(reach.family(t), keys[t])),
         }
@@ -196,6 +199,11 @@ class NonAtomicRun:
                     " of their own, which can be one transaction.",
                 ),
             )
+
+
+def _only_detaches(sql: str) -> bool:
+    """A partition leaves its table, which brings no row to any shard."""
+    return any(fields.get("subtype") == "AT_DetachPartition" for _, fields in walk(parse(sql)))
 
 
 def _bare(declared: str) -> str:

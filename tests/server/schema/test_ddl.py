@@ -84,6 +84,8 @@ ALTER TABLE kinds ADD FOREIGN KEY (id) REFERENCES t NOT VALID
 DO $$ BEGIN INSERT INTO spread VALUES (1); END $$
 DO $$ BEGIN IF EXISTS (SELECT FROM t WHERE k = 1) THEN CREATE TABLE new (); END IF; END $$
 INSERT INTO spread VALUES (1)
+TRUNCATE f
+DROP TABLE f
 """.strip().split("\n")
 
 
@@ -119,6 +121,8 @@ async def test_what_has_no_such_outcome_is_refused(fleet, serve, session):
     assert await outcomes(client, REFUSED) == "\n".join(f"{sql}: 0A000 None" for sql in REFUSED)
     with pytest.raises(asyncpg.UniqueViolationError):
         await client.execute("CREATE UNIQUE INDEX CONCURRENTLY new ON t (b) WHERE k IN (1, 2)")
+    with pytest.raises(asyncpg.UniqueViolationError):
+        await client.execute("ALTER TABLE spread ADD CONSTRAINT new UNIQUE (b)")
     for shard in shop.shards:
         assert await shard.fetchval("SELECT to_regclass('new')") is None
 

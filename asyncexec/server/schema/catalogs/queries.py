@@ -53,6 +53,11 @@ _NOT_AT_HOME = re.compile(
     r"(?:next|set|curr|last)val|set_config|pg_(?:try_)?advisory_\w+|pg_notify|\w+_to_xml\w*"
     r"|ts_stat|pg_(?:cancel|terminate)_backend|pg_sequence_last_value"
 )
+# Those that drivers read as they connect, or meet a new type.
+_NOT_OF_TABLES = frozenset(
+    "pg_type pg_enum pg_range pg_proc pg_settings pg_database pg_roles pg_extension".split()
+)
+_NAMES_A_TABLE = re.compile(r"regclass|_privilege|_description|pg_get_|pg_table_", re.IGNORECASE)
 _CHANGES = frozenset({"InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "LockingClause"})
 
 
@@ -62,6 +67,7 @@ class CatalogQuery(NamedTuple):
     sql: str
     tree: Tree
     functions: frozenset[str]  # that it calls
+    may_see_tables: bool  # else the other shards have nothing to add
 
 
 def system_name(reference: Tree) -> tuple[str, str] | None:
@@ -93,4 +99,6 @@ def read_catalog_query(sql: str, statement: Tree) -> CatalogQuery | None:
         asks |= any(map(_CATALOG_FUNCTIONS.fullmatch, functions))
     if not asks or any(map(_NOT_AT_HOME.fullmatch, functions)):
         return None
-    return CatalogQuery(sql, statement, frozenset(functions))
+    lists_tables = any(name and name[1] not in _NOT_OF_TABLES for name in names)
+    may_see_tables = lists_tables or bool(_NAMES_A_TABLE.search(sql))
+    return CatalogQuery(sql, statement, frozenset(functions), may_see_tables)

@@ -48,7 +48,7 @@ async def plan_catalog_scan(
     context: StatementContext, query: CatalogQuery, home: Shard, database: str
 ) -> CatalogScan | None:
     """None if it calls a function of the user's, which may read any table."""
-    found = await survey(context, home, query.functions)
+    found = await survey(context, home, query)
     if found is None:
         return None
     host = found.host

@@ -17,6 +17,7 @@ from asyncexec.server.schema.catalogs.absent import (
     describe_absent_tables,
     file_table,
 )
+from asyncexec.server.schema.catalogs.queries import CatalogQuery
 from asyncexec.server.schema.tenants import is_a_tenants_schema, merges_tenants, shards_of
 from asyncexec.session.context import StatementContext
 from asyncexec.session.preflight import ask
@@ -81,10 +82,8 @@ class _Answer(NamedTuple):
 _answers: WeakKeyDictionary[Pool, _Answer] = WeakKeyDictionary()
 
 
-async def survey(
-    context: StatementContext, home: Shard, functions: Collection[str]
-) -> Survey | None:
-    """None if one of `functions` is the user's. Only the home database has to be up."""
+async def survey(context: StatementContext, home: Shard, query: CatalogQuery) -> Survey | None:
+    """None if the query calls a function of the user's. Only the home database has to be up."""
     if context.planner.expired:
         context.planner.refresh()
     shards, view = context.shards, await shards_of(context)
@@ -92,7 +91,7 @@ async def survey(
     host = home if home in beside or not beside else beside[0]
     others = host.tenants - {host.schema, home.schema}
     [(oids, found, path, database, calls_users_code)] = await ask(
-        context, host, _HOME, [*others, OWN_SCHEMA], functions, own_path=True
+        context, host, _HOME, [*others, OWN_SCHEMA], query.functions, own_path=True
     )
     if calls_users_code:
         return None
@@ -109,7 +108,7 @@ async def survey(
     path = [name for name in path if name in schemas]
     if not beside and not merges and (lone := view[0].schema):
         path = [lone, "public"]
-    asked = [group for group in by_database(view) if group != [host]]
+    asked = [group for group in by_database(view) if group != [host] and query.may_see_tables]
     answers = await together(
         _absent_tables(
             context, group, tables, merges=merges, each_time=len(view) <= _MAX_ASKED_EACH_TIME
@@ -119,7 +118,8 @@ async def survey(
     absent: dict[tuple[str, str], AbsentTable] = {}
     for table in (table for answer in answers for table in answer):
         absent.setdefault((table.schema, table.name), table)
-    absent |= await _file_tables(context, {*tables, *absent}, path)
+    if query.may_see_tables:
+        absent |= await _file_tables(context, {*tables, *absent}, path)
     shown = [absent[name] for name in sorted(absent.keys() - tables.keys())]
     types: Any = {}
     roles: Any = {}

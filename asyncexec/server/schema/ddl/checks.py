@@ -18,6 +18,16 @@ from asyncexec.sql.tree import walk
 from asyncexec.topology.single_flight import Reachability
 
 
+def check_files(context: StatementContext, definition: Definition, targets: Targets) -> None:
+    """The catalogs show file tables, but no shard knows of them."""
+    files = {name.rpartition(".")[2] for name in context.options.files}
+    named = {subject.name for subject in definition.subjects if subject.catalog == "pg_class"}
+    if definition.kind == "TruncateStmt" or not (definition.creates or targets.exists):
+        for name in named & files:
+            message = f'"{name}" has rows in files, which cannot be changed'
+            raise UnsupportedError(message, sqlstate="0A000")
+
+
 def check_names(context: StatementContext, definition: Definition) -> None:
     """The configuration knows a replicated table by its name alone."""
     fields, replicated = definition.fields, context.options.replicated
@@ -48,14 +58,12 @@ async def check_foreign_keys(
 ) -> None:
     """A shard looks for a row's parent among its own rows, so those must be able to lie there."""
     keys = [fields for _, fields in walk(definition.fields) if "pktable" in fields]
-    options, catalog = context.options, context.planner.catalog
+    options = context.options
     parents = {key["pktable"]["relname"] for key in keys}
     parents -= {name.rpartition(".")[2] for name in options.replicated}
-    if (
-        not (parents and catalog.declared_names)
-        or len(targets.shards) < 2
-        or are_kept_apart(catalog)
-    ):
+    if not parents or len(targets.shards) < 2:
+        return
+    if not (catalog := context.planner.catalog).declared_names or are_kept_apart(catalog):
         return
     _, schema, name = definition.subjects[0]
     reachability = Reachability()

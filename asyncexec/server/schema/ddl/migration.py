@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
-from asyncexec.errors import Error, PlanError, UnsupportedError, listed, read_only
+from asyncexec.errors import (
+    Deadlock,
+    Error,
+    PlanError,
+    ShardError,
+    UnsupportedError,
+    listed,
+    read_only,
+)
 from asyncexec.nodes import Append
 from asyncexec.nodes.labelled import Labelled, status_row
 from asyncexec.nodes.shard_statement import ShardStatement
@@ -18,6 +27,7 @@ from asyncexec.server.schema.ddl.definitions import Definition
 from asyncexec.server.schema.ddl.targets import Fleet, Targets
 from asyncexec.server.schema.ddl.unique_keys import NewKeys
 from asyncexec.server.schema.tenants import shards_of
+from asyncexec.server.schema.timing import in_time
 from asyncexec.session.context import StatementContext
 from asyncexec.session.portal import Outcome
 from asyncexec.session.session import ExecuteOptions, Session
@@ -29,6 +39,14 @@ from asyncexec.topology.shard import Shard
 
 _COMMITS_INSIDE = "2D000"
 _STATUS = status_row("", "").columns[1:]
+_MAX_DEADLOCKS = 10
+
+
+class Done(NamedTuple):
+    """A statement's command tag, and the shards on which its commit waits for a recovery."""
+
+    tag: str
+    unfinished: Mapping[str, Error]
 
 
 @dataclass(frozen=True)
@@ -53,23 +71,30 @@ class Migration:
     def _context(self) -> StatementContext:
         return self._session.context(self._only, self._options)
 
-    async def run(self, definition: Definition, args: Sequence[object]) -> str:
-        """Gives the command tag."""
-        session = self._session
+    async def run(self, definition: Definition, args: Sequence[object]) -> Done:
         definition.refuse()
         self._check_allowed(definition)
-        if session.block is not None or definition.commits_by_itself:
-            return await self._run(definition, args)
-        session.begin(TransactionOptions(), self._only)
-        try:
-            tag = await self._run(definition, args)
-        except BaseException as error:
-            await session.rollback()
-            if isinstance(error, Error) and error.sqlstate == _COMMITS_INSIDE:
-                return await self._run(definition, args)
-            raise
-        await session.commit()
-        return tag
+        if self._session.block is None and not definition.commits_by_itself:
+            try:
+                return await self._run_in_own_transaction(definition, args)
+            except ShardError as error:
+                if error.sqlstate != _COMMITS_INSIDE:
+                    raise
+        return Done(await self._run(definition, args), {})
+
+    async def _run_in_own_transaction(self, definition: Definition, args: Sequence[object]) -> Done:
+        """It takes its locks on all shards at once, so it may deadlock where it should queue."""
+        session, tries = self._session, 0
+        while True:
+            session.begin(TransactionOptions(), self._only)
+            try:
+                tag = await self._run(definition, args)
+            except BaseException as error:
+                await session.rollback()
+                if not isinstance(error, Deadlock) or (tries := tries + 1) == _MAX_DEADLOCKS:
+                    raise
+            else:
+                return Done(tag, await session.commit())
 
     def _check_allowed(self, definition: Definition) -> None:
         context, command = self._context, outline(definition.sql).command
@@ -86,20 +111,26 @@ class Migration:
             )
 
     async def _run(self, definition: Definition, args: Sequence[object]) -> str:
-        context = self._context
-        shards = await shards_of(context, since=monotonic())
-        fleet = await Fleet.read(context, shards, definition.subjects)
-        targets = fleet.targets(definition)
-        if definition.kind in ("DoStmt", "CallStmt"):
-            targets = await targets_of_code(context, definition, fleet, targets)
-        elif definition.query is not None:
+        """Gives the command tag."""
+        async with in_time(context := self._context):
+            shards = await shards_of(context, since=monotonic())
+            fleet = await Fleet.read(context, shards, definition.subjects)
+            targets = fleet.targets(definition)
+            if definition.kind in ("DoStmt", "CallStmt"):
+                targets = await targets_of_code(context, definition, fleet, targets)
+            checks.check_files(context, definition, targets)
+            checks.check_names(context, definition)
+            keys = await NewKeys.before(context, definition, targets)
+        if definition.query is not None:
             return await self._create_as(definition, targets, args)
-        checks.check_names(context, definition)
-        keys = await NewKeys.before(context, definition, targets)
+        if definition.kind == "LockStmt" and len(targets.shards) > 1:
+            # Those who want the same lock queue at the first shard, and so cannot deadlock.
+            await self._execute(targets._replace(shards=targets.shards[:1]), args)
         tags = await self._execute(targets, args)
         if keys is not None:
             await self._check_keys(keys, targets)
-        await checks.check_foreign_keys(self._context, definition, targets)
+        async with in_time(context):
+            await checks.check_foreign_keys(context, definition, targets)
         if definition.kind == "CreateTableAsStmt" and tags[0].startswith("SELECT"):
             return await checks.materialized(self._session, self._only, definition, tags)
         return tags[0]
@@ -113,9 +144,8 @@ class Migration:
         if targets.exists or definition.fields["into"].get("skipData"):
             return tag
         statement = Statement(filling(definition), self._only)
-        return (
-            f"SELECT {(await self._session.execute(statement, args, self._options)).changed_rows}"
-        )
+        outcome = await self._session.execute(statement, args, self._options)
+        return f"SELECT {outcome.changed_rows}"
 
     async def _check_keys(self, keys: NewKeys, targets: Targets) -> None:
         """Outside a transaction, an index that fails the check is there already."""
@@ -140,8 +170,8 @@ class Migration:
             options = self._options._replace(atomic=None if block else False)
             outcome = await session.execute(Statement(sql, names, each=True), args, options)
         for failure in outcome.failures.values():
-            done = f"It has been done on {listed([n for n in names if n not in outcome.failures])}."
-            failure.detail = " ".join(filter(None, [failure.detail, done]))
+            done = listed([name for name in names if name not in outcome.failures])
+            failure.detail = f"{failure.detail or ''} It has been done on {done}.".lstrip()
             raise failure
         return _tags(outcome) or [outline(sql).command.replace("LOCK", "LOCK TABLE")]
 

@@ -143,7 +143,7 @@ class Fleet:
         if definition.creates or (holders and self._is_declared(subject)):
             required = self._required(subject, holders, creates=definition.creates)
             return Targets("", required, False, bool(holders))
-        return Targets("", holders, False, True)
+        return Targets("", holders, False, bool(holders))
 
     def _required(
         self, subject: Subject, holders: Sequence[Shard], *, creates: bool
@@ -155,10 +155,11 @@ class Fleet:
         placed = (p for p in shards.options.placements if not names.isdisjoint(p.keys))
         wanted = {name for placement in placed for name in placement.shard_names(shards.configured)}
         replicated = not names.isdisjoint(shards.options.replicated)
+        wanted.update(shard.name for shard in holders)
         return [
             shard
             for shard in self._shards
-            if shard in holders or shard.name in wanted or (replicated and not is_a_tenant(shard))
+            if shard.name in wanted or (replicated and not is_a_tenant(shard))
         ]
 
     def _is_declared(self, subject: Subject) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from asyncexec.catalog.sequences.survey import has_own_keys
 from asyncexec.errors import DataError, Error, UnsupportedError
-from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.runtime.tasks import together
 from asyncexec.server.schema.ddl.definitions import Definition
 from asyncexec.server.schema.ddl.targets import Targets
@@ -98,15 +98,21 @@ class NewKeys(NamedTuple):
         traits = {fields.get("contype") or fields.get("subtype") for _, fields in nodes}
         types = (f["typeName"]["names"] for k, f in nodes if k == "ColumnDef" and "typeName" in f)
         numbers = "AT_AddColumn" in traits and (
-            "CONSTR_IDENTITY" in traits or any(strings(names)[-1] in _SERIALS for names in types)
+            "CONSTR_IDENTITY" in traits
+            or any(strings(names)[-1] in _SERIALS for names in types)
+            or any(strings(f["funcname"])[-1] == "nextval" for k, f in nodes if k == "FuncCall")
         )
         may_add = traits & {"CONSTR_PRIMARY", "CONSTR_UNIQUE", "AT_AlterColumnType"}
         if not (numbers or may_add or definition.fields.get("unique")) or len(targets.shards) < 2:
             return None
         [subject] = definition.subjects
-        replicated = {name.rpartition(".")[2] for name in context.options.replicated}
-        if subject.name in replicated or are_kept_apart(context.planner.catalog):
+        options = context.options
+        replicated = {name.rpartition(".")[2] for name in options.replicated}
+        is_placed = any(subject.name in placement.keys for placement in options.placements)
+        if subject.name in replicated or has_own_keys(context.shards, options, placed=is_placed):
             return None
+        if is_placed and context.block is not None and not numbers:
+            return None  # the audit checks its new keys
         table = ".".join(map(identifier, filter(None, [subject.schema, subject.name])))
         answers = await together(
             ask(context, shard, _BEFORE, [table], own_path=True) for shard in targets.shards
