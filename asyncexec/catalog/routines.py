@@ -176,6 +176,11 @@ class Routine:
         """The columns that it gives in FROM; none for a nameless scalar."""
         return [parameter for parameter in self.parameters if parameter.is_output] or [*self.fields]
 
+    @property
+    def gives_a_record(self) -> bool:
+        """Its fields are then known only where it is called by its name."""
+        return self.result is not None and self.result.type_name == "record"
+
 
 def read_routine(name: str, schema: str, row: dict[str, Any], *, of_a_tenant: bool) -> Routine:
     settings = dict(each.split("=", 1) for each in row.pop("settings", None) or ())

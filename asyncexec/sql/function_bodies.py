@@ -15,14 +15,16 @@ import postgast
 
 from asyncexec.errors import Error
 from asyncexec.sql import quote, tree
-from asyncexec.sql.parse import Token, parse, tokens
+from asyncexec.sql.parse import Token, expression_tree, parse, tokens
 from asyncexec.sql.tree import Tree, strings, unwrap
 
 _QUERIES = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 _STATEMENT, _EXPRESSION = 0, 2  # the parser's modes; the others are for assignments
 _ENDS_OF_A_TYPE = frozenset({b";", b":=", b"=", b"default", b"not"})
 # In the text for EXECUTE, these stand for a name and a value that are computed.
-_SOME_NAME, _SOME_VALUE = "?name?", "(NULL)"
+_SOME_NAME, _SOME_VALUE = "?name?", "(SELECT)"
+#: Stands before the name of a variable that no column can be taken for.
+VARIABLE = "?variable?"
 _FORMAT = re.compile(r"%(?:\d+\$)?(.)", re.DOTALL)
 
 
@@ -33,7 +35,6 @@ class Unreadable(Exception):
 class Step(NamedTuple):
     statement: Tree
     into: Sequence[str] = ()  # the variables that get its columns, or the one that gets its row
-    is_dynamic: bool = False  # it sees no variable, and its `$1` is not the function's
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Body:
     variables_win: bool = False  # over columns of their names
     result: Tree | None = None  # the query whose rows it gives, if it does nothing else
 
-    def add(self, statement: Tree, into: Sequence[str] = (), *, is_dynamic: bool = False) -> None:
+    def add(self, statement: Tree, into: Sequence[str] = ()) -> None:
         kind, fields = unwrap(statement)
         if kind == "CallStmt":  # any argument may be given a value
             call = {"FuncCall": fields["funccall"]}
@@ -59,7 +60,7 @@ class Body:
             return
         elif kind not in _QUERIES or "intoClause" in fields:
             raise Unreadable("runs a command that is no query")
-        self.steps.append(Step(statement, into, is_dynamic))
+        self.steps.append(Step(statement, into))
 
 
 def read_sql(source: str, *, is_parsed: bool) -> Body:
@@ -176,7 +177,7 @@ class _PlPgSql:
                 if name == "dynquery" or (name == "query" and kind.startswith("stmt_dyn")):
                     body.add(statement)
                     for inner in _executed(statement):
-                        body.add(inner, is_dynamic=True)
+                        body.add(_with_values(inner, fields.get("params", ())))
                 else:
                     gives = kind in ("stmt_assign", "stmt_execsql", "stmt_fors", "var")
                     body.add(statement, into if gives and name != "cursor_explicit_expr" else ())
@@ -248,6 +249,25 @@ def _executed(query: Tree) -> list[Tree]:
     if not statements:
         raise Unreadable("runs SQL that it builds with EXECUTE")
     return statements
+
+
+def _with_values(statement: Tree, using: Sequence[Tree]) -> Tree:
+    """In the text for EXECUTE, `$1` is the first value after USING."""
+
+    def value(kind: str, fields: Tree) -> Tree | None:
+        if kind != "ParamRef":
+            return None
+        for given in using[fields.get("number", 0) - 1 :][:1]:
+            [first, *_] = _statement(given["PLpgSQL_expr"])["SelectStmt"]["targetList"]
+            inner, parts = unwrap(first["ResTarget"]["val"])
+            if inner == "ParamRef":
+                return {inner: parts}
+            if inner == "ColumnRef":
+                return tree.column(VARIABLE, *_names(parts))
+        return expression_tree(_SOME_VALUE)
+
+    filled: Tree = tree.transform(statement, value)
+    return filled
 
 
 def _text_of(node: Tree) -> str | None:

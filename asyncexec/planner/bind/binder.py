@@ -51,6 +51,7 @@ def bind(
     bound, footprints = Bound(), caller or Footprints(catalog, shards, left_out, bind_inner)
     calls = Calls(catalog, shards, bound, left_out, footprints)
     calls.in_a_write = moves_calls and any(written_references(statement))
+    calls.in_a_function = caller is not None
     look_into = None if caller else footprints.bound
     lookup = TableLookup(catalog, shards, bound, calls, tables, left_out, look_into)
     binder = Binder(lookup, calls, (*(shards if hosts is None else hosts),), bind_write)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.catalog.database import Database, Function
 from asyncexec.catalog.routines import OF_A_CAST, OF_A_VALUE, Routine
 from asyncexec.planner.bind.footprints import Footprint, Footprints
@@ -55,6 +55,7 @@ class Calls:
         footprints: Footprints,
     ) -> None:
         self.in_a_write = False  # where a volatile function sees the rows that are written so far
+        self.in_a_function = False  # which is only looked into, so no label is of use
         self.of_tenants = catalog.options.isolated == "joins"
         self._catalog = catalog
         self._shards = shards
@@ -88,6 +89,12 @@ class Calls:
             owner = next(owners, space.draft)
             owner.aggregated, call = True, replace(call, aggregate_of=owner.level)
         return call
+
+    def path_of(self, table: Table) -> tuple[str, ...]:
+        return self._footprints.path_of(table)
+
+    def routines(self, path: Sequence[str]) -> list[Routine]:
+        return self._footprints.routines(path) if self._is_users(path) else []
 
     def needy(self, call: Call) -> list[tuple[Routine, Footprint]]:
         """What it may mean, if any of that uses a sharded table's rows."""
@@ -138,7 +145,7 @@ class Calls:
             may_read |= not is_shared
             call = replace(
                 call,
-                volatile=call.volatile or footprint.volatile,
+                volatile=footprint.volatile or (rivals if self.in_a_function else call.volatile),
                 opaque=call.opaque or may_read or footprint.volatile or bool(reached.tables),
                 reads_tables=bool(reached.tables),
                 writes=reached.writes,

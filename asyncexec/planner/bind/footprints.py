@@ -177,17 +177,15 @@ class Footprints:
         sources = [s for bound in bounds for s in bound.tables if _is_split(s.table)]
         link_tables(self._catalog, Bound(tables=sources))
         pairs = [(step, bound.block) for step, bound in zip(steps, bounds, strict=True)]
-        # Where a name may mean something else than it seems to, no condition is relied on.
-        unclear = {s for step, bound in zip(steps, bounds, strict=True) for s in bound.tables
-                   if step.is_dynamic or body.variables_win}  # fmt: skip
-        clear = [source for source in sources if source not in unclear]
         hidden = routine.runs_as_another or any(bound.reached.is_hidden for bound in bounds)
-        needs = {Need(self._path_of(s.table), (), hidden) for s in sources if s in unclear} | {
-            Need(self._path_of(source.table), (*sorted(values.items()),), hidden)
-            for source, values in Needs(routine, body, pairs).of(clear)
+        needs = {
+            Need(self.path_of(source.table), (*sorted(values.items()),), hidden)
+            for source, values in Needs(routine, body, pairs).of(sources)
         }
+        if body.variables_win:  # a name that looks like a column's may not be, so nothing is sure
+            needs = {Need(self.path_of(source.table), (), hidden) for source in sources}
         shape = keys = None
-        if body.result and not (found.volatile or unclear or bounds[0].locks):
+        if body.result and not (found.volatile or body.variables_win or bounds[0].locks):
             shape = self._shape(routine, steps[0], bounds[0].block)
             keys = _keys_given(routine, bounds[0].block, needs)
         reached = found.reached._replace(is_hidden=hidden)
@@ -245,7 +243,7 @@ class Footprints:
             return self._catalog.find(path, self._shards, self._left_out)
         return None
 
-    def _path_of(self, table: Table) -> tuple[str, ...]:
+    def path_of(self, table: Table) -> tuple[str, ...]:
         bare, relation = self._table([table.name]), next(iter(table.holders))
         return (table.name,) if bare and relation in bare.holders else (relation.schema, table.name)
 

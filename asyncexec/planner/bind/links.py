@@ -5,10 +5,10 @@ that key, in the parent and in any of its children, are on one shard.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from asyncexec.catalog.ancestry import anchors
+from asyncexec.catalog.ancestry import anchors, is_anchored
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.sources import TableSource
@@ -39,12 +39,31 @@ def link_tables(catalog: Catalog, bound: Bound) -> None:
                     if each.table.holders.keys() <= parent.holders.keys()
                 )
             uses[family].append(_Use(source, tuple(map(held.__getitem__, names)), through))
+    uses |= _by_primary_keys(catalog, sources)
     for shared, found in uses.items():
         for source, columns, through in found if len({use.source for use in found}) > 1 else ():
             visible = {real: name for name, real in source.real_names.items()}
             if visible.keys() >= {*columns}:
                 source.links.append((shared, tuple(map(visible.__getitem__, columns))))
                 source.relies_on_keys_of += (source.table, *through)
+
+
+def _by_primary_keys(catalog: Catalog, sources: Sequence[TableSource]) -> dict[object, list[_Use]]:
+    """A function that is given a row's primary key finds that row where its caller did."""
+    uses: dict[object, list[_Use]] = {}
+    for implied in (source.table for source in sources if source.is_implied):
+        for relation, shard in [*implied.holders.items()][:1]:
+            table = catalog.referenced(relation.schema, relation.name, shard)
+            names = (*(name for name, column in table.columns.items() if column.in_primary_key),)
+            is_unique = names and all(
+                not held.has_children
+                and {n for n, column in held.columns.items() if column.in_primary_key} == {*names}
+                for held in table.holders
+            )
+            if is_unique and is_anchored(catalog, table):
+                same = (s for s in sources if s.table.holders.keys() <= table.holders.keys())
+                uses[next(iter(table.holders))] = [_Use(each, names, ()) for each in same]
+    return uses
 
 
 def _keys_held(

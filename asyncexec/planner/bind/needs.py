@@ -7,11 +7,12 @@ key lies with them, and needs nothing more.
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from asyncexec.catalog.routines import Routine
-from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.block import Block, SetOp
 from asyncexec.planner.logical.conditions import equated
 from asyncexec.planner.logical.expressions import (
     Call,
@@ -23,11 +24,13 @@ from asyncexec.planner.logical.expressions import (
     parsed,
 )
 from asyncexec.planner.logical.locality import Lineage, lie_together
+from asyncexec.planner.logical.operators import Limit
 from asyncexec.planner.logical.sources import TableSource, Term
+from asyncexec.planner.logical.subqueries import Form, SubLink, SubqueryScan
 from asyncexec.planner.logical.tree import Expr, find, transform
 from asyncexec.planner.logical.type_names import cast
 from asyncexec.planner.logical.writes import Insert
-from asyncexec.sql.function_bodies import Body, Step
+from asyncexec.sql.function_bodies import VARIABLE, Body, Step
 from asyncexec.sql.tree import Tree, string_nodes, strings
 
 _MAX_DEPTH = 16  # of variables that are given each other's values
@@ -53,7 +56,10 @@ class Needs:
         self._lineage = Lineage([block for _, block in steps])
         self._given: dict[tuple[str, ...], Expr] = {}  # to variables that get only one value
         self._inserted: dict[Term, Expr] = {}
+        # A subquery's row matters only if its outer query's conditions hold for these.
+        self._passed: defaultdict[Term, list[Term | Expr]] = defaultdict(list)
         for step, block in steps:
+            self._note_subqueries(block)
             self._note_variables(step, block)
             for insert in find(block, Insert):
                 self._note_new_rows(insert)
@@ -86,6 +92,31 @@ class Needs:
             fields = zip(block.names or (), block.outputs, strict=True)
             self._given |= {(once[0], name): value for name, value in fields}
 
+    def _note_subqueries(self, root: Block) -> None:
+        for scan in find(root, SubqueryScan):
+            for position, name in enumerate(scan.source.names):
+                if scan.source.names.count(name) == 1:
+                    self._note_passed(scan.block, position, (scan.source, name))
+        for test in (condition for block in find(root, Block) for condition in block.conditions):
+            if (
+                isinstance(test, SubLink)
+                and test.form is Form.ANY
+                and test.operator in ((), ("=",))
+            ):
+                for position, value in enumerate(test.tested_values):
+                    self._note_passed(test.block, position, value)
+
+    def _note_passed(self, block: Block, position: int, outer: Term | Expr) -> None:
+        """Where rows with other values in this output make no difference to the rest."""
+        if block.names is None or block.has(Limit) or block.has_grouping_sets:
+            return
+        for branch in block.leaf.branches if isinstance(block.leaf, SetOp) else ():
+            self._note_passed(branch, position, outer)
+        term = identity_of(block.outputs[position]) if position < len(block.outputs) else None
+        if term and term[0] in block.sources:
+            if all(term in map(identity_of, shared) for shared in block.groupings()):
+                self._passed[term].append(outer)
+
     def _note_new_rows(self, insert: Insert) -> None:
         rows = insert.value_rows or [insert.source.outputs if insert.source else ()]
         for position, name in enumerate(insert.fillable):
@@ -101,6 +132,7 @@ class Needs:
         seen.add(term)
         source, _ = term
         others = [self._inserted[term]] if term in self._inserted else []
+        others += (outer for outer in self._passed[term] if not isinstance(outer, tuple))
         for sides in filter(None, map(_equated, source.conditions)):
             others += (b for a, b in (sides, sides[::-1]) if identity_of(a) == term)
         for other in map(self._followed, others):
@@ -112,11 +144,9 @@ class Needs:
             if stored := self._lineage.stored(column):
                 yield stored
                 yield from self._equal_to(stored, seen)
-        if passed := source.level.passes_on:
-            outer, columns = passed
-            for binding, name in columns:
-                if binding.identity == term and binding.direct and outer.names.count(name) == 1:
-                    yield from self._equal_to((outer, name), seen)
+        for outer in self._passed[term]:
+            if isinstance(outer, tuple):
+                yield from self._equal_to(outer, seen)
 
     def _followed(self, value: Expr) -> Expr:
         """What a variable was given, if `value` is one."""
@@ -189,6 +219,7 @@ class Needs:
             path = (f"${node.number}",)
         elif isinstance(node, ColumnRef) and is_no_column(node):
             path = node.path
+        path = path[path[:1] == (VARIABLE,) :]
         if path[1:] and path[0] == self._routine.name and self._position(path[0]) is None:
             path = path[1:]
         return path and (self._body.aliases.get(path[0], path[0]), *path[1:])

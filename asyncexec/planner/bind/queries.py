@@ -89,6 +89,7 @@ class Binder:
         self, query: Tree, outer: Namespace | None, ctes: Ctes, within: Level | None
     ) -> Block:
         """`within` is the level that it is a subquery of."""
+        query = self.user_calls.with_call_in_from(query) if self.user_calls.moves else query
         level = Level(within.depth + 1, within.outermost or within) if within else Level()
         clause, ctes = self.with_clause(query, outer, ctes, level)
         leaf, space = self.from_clause(query.get("fromClause", ()), level, outer, ctes)

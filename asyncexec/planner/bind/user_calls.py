@@ -8,6 +8,7 @@ becomes a subquery, which the planner runs where its rows are.
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,7 +37,7 @@ from asyncexec.planner.logical.expressions import Call, ColumnRef, Reach, identi
 from asyncexec.planner.logical.sources import Binding, Level, TableSource
 from asyncexec.planner.logical.tree import Expr
 from asyncexec.sql.parse import expression_tree
-from asyncexec.sql.tree import Tree, column, strings
+from asyncexec.sql.tree import Tree, column, select, strings, target
 
 _ANYWHERE = "\0anywhere"  # no SQL has such a name
 
@@ -120,6 +121,20 @@ class UserCalls:
         with self._inside(self._moved(routine, written, space)):
             return self._binder.select(rows, None, {}, space.draft.level)
 
+    def with_call_in_from(self, query: Tree) -> Tree:
+        """`SELECT f()` as `SELECT * FROM f()`, where a set of values can become a subquery."""
+        [first, *others] = query.get("targetList") or [{"ResTarget": {"val": {}}}]
+        call = first["ResTarget"]["val"].get("FuncCall")
+        if not call or others or query.keys() - {*select(), "targetList"}:
+            return query
+        routines = self._calls.routines(strings(call["funcname"]))
+        if not routines or not all(each.returns_set and not each.outputs for each in routines):
+            return query
+        name = first["ResTarget"].get("name") or routines[0].name
+        functions = [{"List": {"items": [{"FuncCall": call}, {}]}}]
+        item = {"RangeFunction": {"functions": functions, "alias": {"aliasname": name}}}
+        return select(targetList=[target(column(name))], fromClause=[item])
+
     def columns(self, item: Tree) -> list[str] | None:
         """For the bound fields of a RangeFunction, if its function must run where its rows are.
 
@@ -165,12 +180,13 @@ class UserCalls:
         needs, given = sorted(footprint.needs), self._movable(routine, call, space)
         if given is None or footprint.volatile or call.spans_rows or routine.kind != "f":
             return None
-        if any(need.is_hidden for need in needs) or self._calls.of_tenants:
+        keys = self._keys(routine, call, space)
+        if not (anchors := self._anchors(needs, keys, space)) or routine.gives_a_record:
             return None
         taken = aliases_in(given)
         alias = next(name for n in count(1) if (name := f"keyed_{n}") not in taken)
-        moved, names = self._moved(routine, written, space), [f"\0{n}" for n in range(len(needs))]
-        outside, keys = self._binder.arguments, self._keys(routine, call, space)
+        moved, names = self._moved(routine, written, space), [f"\0{n}" for n in range(len(anchors))]
+        outside = self._binder.arguments
 
         def the_call(name: str, inside: Namespace) -> Expr | None:
             if name not in (_ANYWHERE, *names):
@@ -181,15 +197,40 @@ class UserCalls:
             if name == _ANYWHERE:
                 return replace(call, fields=fields, volatile=False)
             # Each of its other tables is compared with the row that it is called beside.
-            anchor = {v: column(alias, c) for c, v in needs[names.index(name)].equal}
+            anchor = {v: column(alias, c) for c, v in anchors[names.index(name)].equal}
             known = {v: self._binder.expression(c, inside) for v, c in anchor.items()}
             reaches = (self._reach(need, keys, space, known) for need in needs)
             return replace(call, fields=fields, volatile=False, reaches=(*reaches,))
 
         with self._inside(replace(moved, made_up=the_call)):
             return self._bound_apart(
-                inlining.beside_its_rows(needs, alias, names, _ANYWHERE), space
+                inlining.beside_its_rows(anchors, alias, names, _ANYWHERE), space
             )
+
+    def _anchors(self, needs: Sequence[Need], keys: Arguments, space: Namespace) -> Sequence[Need]:
+        """Rows beside which it can be called. If there are none, it needs no row at all.
+
+        They are its own, if one value finds them all. Else they are like the caller's row.
+        """
+        values = [{value for _, value in need.equal} for need in needs]
+        is_hidden = self._calls.of_tenants or any(need.is_hidden for need in needs)
+        if not is_hidden and (len(needs) == 1 or set.intersection(*values)):
+            return needs
+        columns: defaultdict[TableSource, dict[str, str]] = defaultdict(dict)
+        for text in sorted(set().union(*values)) if not self._calls.in_a_write else ():
+            with self._inside(keys):
+                term = identity_of(self._bound_apart(json.loads(text), space))
+            if term and isinstance(source := term[0], TableSource) and term[1] in source.names:
+                columns[source][text] = term[1]
+        for source, found in columns.items():
+            # A NULL in one of several would hide the row, though the others still find something.
+            kept = {v: n for v, n in found.items() if len(found) == 1 or source.is_never_null(n)}
+            table = source.table
+            is_plain = source.sharded and not (table.files or table.named_shard)
+            if is_plain and all(own & kept.keys() for own in values):
+                equal = ((source.real_names[name], value) for value, name in kept.items())
+                return [Need(self._calls.path_of(table), (*equal,))]
+        return ()
 
     def _reach(
         self, need: Need, keys: Arguments, space: Namespace, known: dict[str, Expr] | None = None
