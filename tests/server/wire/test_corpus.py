@@ -1,6 +1,7 @@
 """The corpus gives one server's bytes, in text and in binary, under several settings."""
 
 import math
+import re
 import struct
 
 import pytest
@@ -17,6 +18,7 @@ SETTINGS = [
     "SET TimeZone = 'Australia/Lord_Howe'; SET DateStyle = 'Postgres, MDY'",
 ]
 FLOATS = {700: "!f", 701: "!d"}
+SUMS = re.compile(r"\b(sum|avg|corr|(stddev|var|covar|regr)\w*)\(", re.IGNORECASE)
 USER_TYPES = "SELECT typname, oid FROM pg_type WHERE oid > 16383"
 
 
@@ -24,7 +26,7 @@ def comparable(given, sql, binary):
     """A sum of floats depends on the order of its terms, so those agree to nine figures."""
 
     def rounded(value, field):
-        if value is None or field.type_oid not in FLOATS:
+        if value is None or field.type_oid not in FLOATS or not SUMS.search(sql):
             return value
         number = struct.unpack(FLOATS[field.type_oid], value)[0] if binary else float(value)
         return f"{number:.9g}" if math.isfinite(number) else repr(number)

@@ -13,7 +13,9 @@ import pytest
 import uvloop
 
 from asyncexec.postgres.codec.parameters import Binary
+from asyncexec.server.wire import directory
 from asyncexec.sql.quote import literal
+from tests.support.servers import PATIENCE_SECONDS
 from tests.support.soak import SOAKING, share
 from tests.support.wire import answer, logged_in, simple_answer
 
@@ -142,8 +144,9 @@ def typed_dsns(cluster):
 
 
 @pytest.fixture
-async def clients(typed_dsns, connect, serve, resources):
+async def clients(typed_dsns, connect, serve, resources, monkeypatch):
     """One of the server's, and one of the home shard's."""
+    monkeypatch.setattr(directory, "_TABLE_PATIENCE_SECONDS", PATIENCE_SECONDS)
     executor = await connect(typed_dsns, placements=[{"keys": {"t": "k"}, "method": "modulo"}])
     dsns = (await serve(executor)).dsn, typed_dsns[0]
     return [await resources.enter_async_context(logged_in(dsn)) for dsn in dsns]
