@@ -54,7 +54,7 @@ class Worker:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             pass_fds=[self._assignment.descriptor],
-            process_group=0,  # so that Ctrl-C reaches it once, from here
+            start_new_session=True,  # so that Ctrl-C reaches it once, from here
         )
         assert process.stdin is not None and process.stdout is not None
         process.stdin.write(pickle.dumps(self._assignment))

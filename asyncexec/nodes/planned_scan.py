@@ -90,6 +90,11 @@ class PlannedScan(ForeignScan):
             if self.runs
             else [for_server(self.args, scope)]
         )
+        return self.spec_with(args, repeats)
+
+    def spec_with(
+        self, args: Sequence[object], repeats: Sequence[Sequence[object]] = ()
+    ) -> ScanSpec:
         return ScanSpec(
             self.shard,
             self.sql,

@@ -103,6 +103,18 @@ class Planner:
             return await plan(sql, args)
         return await self._slicer.run(_plan_long_call(plan, sql, args))
 
+    def find(
+        self, sql: str, args: Sequence[object], only: tuple[str, ...] | None, attempt: Attempt
+    ) -> PlannedCall | None:
+        """A kept plan for a short statement. Its files, tenants and times are not looked at."""
+        if self.expired:
+            return None
+        if (sql, only) in self._cache:
+            return self._find((sql, only), args, attempt)
+        return self._parameterizer.find(
+            sql, args, lambda text, values: self._find((text, only), values, attempt)
+        )
+
     async def _plan_text(
         self, only: tuple[str, ...] | None, attempt: Attempt, sql: str, args: Sequence[object]
     ) -> PlannedCall:

@@ -27,7 +27,6 @@ from asyncexec.postgres.scan_spec import ScanSpec, Witness
 from asyncexec.runtime import timeline
 from asyncexec.runtime.stats import ScanStats
 from asyncexec.runtime.telemetry import Span
-from asyncexec.sql.lifted import Lifted
 from asyncexec.sql.outline import outline
 from asyncexec.values.types import STRINGS, Columns
 
@@ -64,18 +63,10 @@ class Scan:
         self._lease = lease
         self._spool = spool
         self._stats = stats
-        declared = tuple(map(parameters.declared_oid, spec.args))
-        self._declared_oids = declared if any(declared) else ()
         self._guard = guard = spec.guard
         if guard is not None and (lease.mode.lifetime is Lifetime.BLOCK or lease.mode.isolation):
             self._guard = guard.in_a_transaction
-        # A server plans an unnamed statement for its values, and never settles on a generic plan.
-        self._custom = any(isinstance(arg, Lifted) for arg in spec.args)
-        # A name may mean something new to a new plan, and still the old to a kept statement.
-        assumed = guard.name if guard else spec.known is None
-        # A server's many clients each have a name, on which no statement's meaning depends.
-        settings = spec.settings and tuple(s for s in spec.settings if s[0] != "application_name")
-        self._key = (spec.sql, self._declared_oids, settings, assumed, self._custom)
+        self._key = spec.statement_key
         self._preparations = 0
         self._gave_rows = False
         self._asks_collations = spec.compared
@@ -171,7 +162,7 @@ class Scan:
 
     def _name(self) -> bytes:
         # A named statement would stay on a pooler's server.
-        if self._custom or not self._transaction.connection.is_direct:
+        if self._key.is_custom or not self._transaction.connection.is_direct:
             return b""
         return b"" if reads_the_clock(self._spec.sql) else name_for(repr(self._key))
 
@@ -184,7 +175,7 @@ class Scan:
 
     async def _prepare(self) -> PreparedStatement:
         sql, types, name = self._spec.sql, self._lease.pool.types, self._name()
-        described = DescribeStep(name, sql, self._declared_oids)
+        described = DescribeStep(name, sql, self._key.declared_oids)
         await self._send_and_wait([described])
         fields = described.fields or ()
         oids = [*described.parameter_oids, *(field.type_oid for field in fields)]

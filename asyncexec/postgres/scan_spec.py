@@ -2,14 +2,28 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from asyncexec.postgres.codec.parameters import declared_oid
 from asyncexec.postgres.ledger import Marker
 from asyncexec.postgres.local_transaction import LocalTransaction
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.guard import Guard
 from asyncexec.postgres.protocol.pipeline import OnNotice, PipelinedRequest, Step
 from asyncexec.postgres.protocol.settings import Settings
+from asyncexec.sql.lifted import Lifted
+
+
+class StatementKey(NamedTuple):
+    """Equal for scans that can use one prepared statement."""
+
+    sql: str
+    declared_oids: tuple[int, ...]
+    settings: Settings
+    # A name may mean something new to a new plan, and still the old to a kept statement.
+    assumed: bytes | bool
+    # A server plans an unnamed statement for its values, and never settles on a generic plan.
+    is_custom: bool
 
 
 class Witness(Protocol):
@@ -63,3 +77,15 @@ class ScanSpec:
     on_notice: OnNotice | None = None
     name_hint: str | None = None  # for an error that may mean that a name was not found
     tables: Callable[[], Collection[str]] = tuple  # that it reads, as SQL names them
+
+    @property
+    def statement_key(self) -> StatementKey:
+        declared = tuple(map(declared_oid, self.args))
+        return StatementKey(
+            self.sql,
+            declared if any(declared) else (),
+            # A server's many clients each have a name, on which no statement's meaning depends.
+            self.settings and tuple(s for s in self.settings if s[0] != "application_name"),
+            self.guard.name if self.guard else self.known is None,
+            any(isinstance(arg, Lifted) for arg in self.args),
+        )

@@ -7,6 +7,7 @@ first, and then what one client passes through:
     stream          the client's socket, as messages, with backpressure both ways
     login           TLS, the protocol's version and the password; `accounts` says who may come
     connection      reads each message, and hands it on
+    relay           or answers a repeated lookup with a shard's own bytes
     backend/        obeys the messages: statements, portals and the transaction
     wire/           values and their types, as a client sends and expects them
 

@@ -74,7 +74,10 @@ class Client:
         if self._connection is None or self._connection.is_at_rest:
             self.stop(shutting_down())
         else:
-            self._connection.is_draining = True
+            self._connection.drain()
+            # A relayed lookup ends without waking its connection.
+            self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self.drain)
 
     def stop(self, farewell: Error | None) -> None:
         # Only once: a second cancellation would interrupt the clean-up that the first began.

@@ -10,6 +10,7 @@ from asyncexec.errors import Error, UnsupportedError
 from asyncexec.server import requests
 from asyncexec.server.activity import shown
 from asyncexec.server.backend.backend import Backend
+from asyncexec.server.relay import Relay
 from asyncexec.server.requests import ProtocolViolation
 from asyncexec.server.stream import ClientStream, Hangup
 
@@ -34,19 +35,27 @@ class Connection:
         self, stream: ClientStream, backend: Backend, options: ServerOptions, process_id: int
     ) -> None:
         self.state, self.since = State.ACTIVE, monotonic()
-        self.is_draining = False  # it is to end as soon as it is at rest
+        self._is_draining = False
         self._stream = stream
         self._backend = backend
+        self._relay = Relay(backend, stream)
         self._options = options
         self._process_id = process_id
 
     @property
     def is_at_rest(self) -> bool:
-        return self.state is State.IDLE
+        return self.state is State.IDLE and not self._relay.is_busy
+
+    def drain(self) -> None:
+        """It is to end as soon as it is at rest."""
+        self._is_draining = True
+        self._stream.relay = None
 
     def cancel(self) -> None:
         if self.state is State.ACTIVE:
             self._backend.cancel()
+        else:
+            self._relay.cancel()
 
     async def run(self) -> None:
         """Returns when the client says goodbye, and else raises `Hangup`."""
@@ -71,15 +80,18 @@ class Connection:
                     stream.flush()
             if is_ready:
                 backend.ready()
+                stream.flush()
             self._log_if_slow()
             await stream.drain()
 
     async def _next(self, is_ready: bool) -> tuple[int, bytes]:
         timeout = self._backend.idle_timeout
         if is_ready and not self._backend.holds_resources:
-            if self.is_draining:
+            if self._is_draining:
                 raise Hangup(shutting_down())
             self.state = State.IDLE
+            if timeout is None and self._relay.may_help:
+                self._stream.relay = self._relay.take
         else:
             self.state = State.HOLDING
             timeout = min(filter(None, (timeout, self._options.stall_timeout)))
@@ -90,6 +102,8 @@ class Connection:
             what, code = ("session", "57P05") if self.is_at_rest else ("in-transaction", "25P03")
             text = f"terminating connection due to idle-{what} timeout"
             raise Hangup(Error(text, sqlstate=code)) from None
+        finally:
+            self._stream.relay = None
         self.state, self.since = State.ACTIVE, monotonic()
         return message
 

@@ -40,7 +40,10 @@ class ClientStream(asyncio.Protocol):
     ) -> None:
         self.max_message_bytes = max_message_bytes
         self.on_lost: Callable[[], None] | None = None
-        self._is_lost = False
+        #: It is offered what comes while the task waits. If it takes that, the stream is on hold
+        #: until it has called `answer` or `put_back`.
+        self.relay: Callable[[bytes], bool] | None = None
+        self._is_lost = self._is_on_hold = False
         self._on_open = on_open
         self._stall_timeout = stall_timeout
         self._input = bytearray()
@@ -56,6 +59,10 @@ class ClientStream(asyncio.Protocol):
         self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
+        if self.relay is not None and self._writing and not (self._input or self._is_on_hold):
+            if self.relay(data):
+                self._is_on_hold = True
+                return
         self._input += data
         if len(self._input) >= self._wanted:
             self._wake()
@@ -122,6 +129,18 @@ class ClientStream(asyncio.Protocol):
         if output and not self.transport.is_closing():
             self.transport.write(output[0] if len(output) == 1 else b"".join(output))
 
+    def answer(self, replies: bytes) -> None:
+        self._is_on_hold = False
+        if not self.transport.is_closing():
+            self.transport.write(replies)
+        if self._input or self._is_lost:
+            self._wake()
+
+    def put_back(self, request: bytes) -> None:
+        self._is_on_hold = False
+        self._input[:0] = request
+        self._wake()
+
     async def drain(self) -> None:
         """Call it after sending much. It waits while the client is behind with reading."""
         if self._output_bytes >= _WRITE_BYTES:
@@ -147,7 +166,7 @@ class ClientStream(asyncio.Protocol):
         self.transport = secured
 
     def close(self) -> None:
-        self.on_lost = None
+        self.on_lost = self.relay = None
         self.flush()
         # A client that reads nothing would keep the socket, and all that waits for it.
         if self.transport.get_write_buffer_size():
@@ -194,7 +213,7 @@ class ClientStream(asyncio.Protocol):
                 await self._waiter
 
     def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
+        if self._waiter is not None and not (self._waiter.done() or self._is_on_hold):
             self._waiter.set_result(None)
 
     def _stalled(self) -> Hangup:

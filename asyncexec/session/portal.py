@@ -246,6 +246,11 @@ class Portal:
         return self._planning.planned
 
     @property
+    def args(self) -> Sequence[object]:
+        """Those of its latest plan: the caller's own, and then the lifted literals."""
+        return self._planning.args
+
+    @property
     def has_own_transaction(self) -> bool:
         """Whether `start` has begun one, which `end` is to commit."""
         return self._context.block is not self._planning.context.block

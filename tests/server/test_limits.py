@@ -38,7 +38,7 @@ async def test_each_limit_is_refused_by_name(executor, serve):
         client.send(
             *(messages.parse(name, "SELECT 1") for name in (b"a", b"b", b"c")), messages.SYNC
         )
-        assert sqlstates(await client.replies()) == ["54000"]
+        assert sqlstates(await client.replies()) == ["53400"]
         client.send(b"Q\0\1\0\0")  # refused before its body has come
         assert await client.farewell() == "54000"
     async with raw_client(

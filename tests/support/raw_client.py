@@ -94,12 +94,12 @@ class RawClient:
 
 
 @asynccontextmanager
-async def raw_client(dsn, *, logged_in=True):
+async def raw_client(dsn, *, logged_in=True, **parameters):
     dsn = urlsplit(dsn)
     client = RawClient(dsn, *await asyncio.open_connection(dsn.hostname, dsn.port))
     try:
         if logged_in:
-            await client.log_in()
+            await client.log_in(**parameters)
         yield client
     finally:
         client.writer.transport.abort()

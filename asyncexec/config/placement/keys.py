@@ -68,6 +68,8 @@ def rounded(key: Any, modifier: int) -> Any:
 def _number(value: object, *, whole: bool) -> int | Decimal:
     if type(value) is int and whole:
         return value
+    if whole and type(value) is str and len(value) < 19 and value.isascii() and value.isdigit():
+        return int(value)
     if isinstance(value, bool) or not isinstance(value, int | str | Decimal):
         raise NotAKey
     number = Decimal(value)

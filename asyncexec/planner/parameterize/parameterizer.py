@@ -30,6 +30,7 @@ class PlannedCall(NamedTuple):
 
 
 PlanText = Callable[[str, Sequence[object]], Awaitable[PlannedCall]]
+FindText = Callable[[str, Sequence[object]], PlannedCall | None]
 
 
 class _TypesChanged(Exception):
@@ -56,6 +57,16 @@ class Parameterizer:
             except _TypesChanged:
                 return await self.plan(sql, args, plan_text)
         return await plan_text(sql, args)
+
+    def find(self, sql: str, args: Sequence[object], find_text: FindText) -> PlannedCall | None:
+        """By its shape, if that has a plan."""
+        instance = self._shapes.instance(sql, len(args))
+        call = instance and find_text(instance.sql, [*args, *instance.values])
+        if not (instance and call and instance.confirm(call.planned.parameters)):
+            return None
+        if instance.suits_a_generic_plan(call.primary_key):
+            return call
+        return call._replace(args=[*args, *map(Lifted, instance.values)])
 
     async def _plan_with_arrays(self, lists: ListStatement, plan: PlanText) -> PlannedCall | None:
         """A server first tells the type of each list, from a trial that has a sample of it."""

@@ -114,6 +114,15 @@ class Guard:
     def _only_execution(self) -> bytes:
         return self._lock + messages.beside(self.name, closes=False)
 
+    def ready_on(self, guards: KeptStatements, *, alone: bool) -> bytes | None:
+        """The messages that run it, unless it must first be prepared or primed."""
+        if (kept := guards.recall(self.name)) is None:
+            return None
+        if not alone:
+            return self._execution
+        is_due = self.table_conditions and monotonic() - kept.prepared_at > _PRIMED_SECONDS
+        return None if is_due else self._only_execution
+
     def steps(self, guards: KeptStatements | None, *, alone: bool) -> list[Step]:
         """Only a read that is `alone` in its transaction sees the latest catalog, and may prime.
 
@@ -121,14 +130,12 @@ class Guard:
         """
         if guards is None:
             return [GuardStep(self, self._lock + messages.command_beside(self.sql))]
-        primes = alone and bool(self.table_conditions)
-        kept = guards.recall(self.name)
-        if kept is not None and not (primes and monotonic() - kept.prepared_at > _PRIMED_SECONDS):
-            return [GuardStep(self, self._only_execution if alone else self._execution)]
+        if execution := self.ready_on(guards, alone=alone):
+            return [GuardStep(self, execution)]
         guards.forget(self.name)  # until it has passed
         prepare = messages.close_statement(self.name) + messages.parse(self.name, self.sql)
         statement = PreparedStatement.assumed(self.name, self.sql)
-        if not primes:
+        if not (alone and self.table_conditions):
             return [GuardStep(self, prepare + self._execution, statement)]
         zone = f"SELECT pg_catalog.set_config('TimeZone', '{_PRIMING_ZONE}', true)"
         return [

@@ -31,6 +31,7 @@ class Wire(asyncio.Protocol):
     ) -> None:
         self.lock = ConnectionLock()
         self.lost: BaseException | None = None
+        self.tap: Callable[[bytes], None] | None = None  # of a lookup, which reads for itself
         self.round_trip_seconds = round_trip_seconds  # the least seen
         self.progressed = Signal()  # a request ended
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -106,6 +107,9 @@ class Wire(asyncio.Protocol):
         self.outbox.resume()
 
     def data_received(self, data: bytes) -> None:
+        if self.tap is not None:
+            self.tap(data)
+            return
         self._heard_at = perf_counter()
         try:
             self._framer.feed(data)

@@ -100,7 +100,7 @@ class QueryAnswer(Answer):
             self.command = _WRITE_TAGS.get(next(iter(planned.parsed.statement)), self.command)
             self.may_write = planned.may_write or planned.parsed.writes
             self.has_rows = self.command == "SELECT" or bool(planned.columns)
-        self._portal = portal
+        self.portal = portal
         self._description = description
         self._interrupts = interrupts
         # A cursor costs two tasks, and a write a round trip. It is for reads that hold much.
@@ -108,7 +108,7 @@ class QueryAnswer(Answer):
 
     @property
     def description(self) -> Description:
-        description = self._description or self._portal.description
+        description = self._description or self.portal.description
         assert description is not None
         return description
 
@@ -121,7 +121,7 @@ class QueryAnswer(Answer):
         if self._is_closed:
             return None
         if self._cursor is None:
-            self._cursor = Cursor(self._portal)
+            self._cursor = Cursor(self.portal)
             await self._cursor.open()
         if (batch := await self._cursor.fetch()) is None:
             await self._cursor.close(commit=True)
@@ -134,7 +134,7 @@ class QueryAnswer(Answer):
         commits = self._interrupts if self.may_write else None
         if commits:
             commits.handler = self._stop_the_write
-        outcome = await self._portal.collect(outlet)
+        outcome = await self.portal.collect(outlet)
         if commits:
             commits.disarm()
         self._changed_rows, self.unfinished = outcome.changed_rows, outcome.failures
@@ -148,7 +148,7 @@ class QueryAnswer(Answer):
 
     def _stop_the_write(self, error: Error) -> bool:
         """Only its query can tell whether it is too late to stop the commit."""
-        query = self._portal.query
+        query = self.portal.query
         if query is None or (query.ended and query.error is not None):
             return False
         if not query.ended:

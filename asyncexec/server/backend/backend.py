@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from time import monotonic
 
 from asyncexec.config.server import ServerOptions
 from asyncexec.errors import Error, PlanError
@@ -26,7 +27,8 @@ from asyncexec.server.backend.runner import Report, Runner
 from asyncexec.server.backend.settings import ClientSettings
 from asyncexec.server.backend.window import ALL
 from asyncexec.server.stream import ClientStream
-from asyncexec.server.wire import Declared
+from asyncexec.server.wire import Declared, Signature
+from asyncexec.session.portal import Portal
 from asyncexec.session.restating import restate
 
 _WRONG_COUNT = "08P01"
@@ -41,6 +43,8 @@ class Backend:
 
     #: What `SHOW asyncexec.activity` gives.
     activity: Report | None = None
+    #: It is told of each plain query that ran by itself, with the bytes and seconds that it took.
+    on_answer: Callable[[Portal, Signature, int, float], None] | None = None
     runner: Runner  # once it has started
     _has_started = False
     _undescribed: ClientPortal | None = None  # its Describe is answered with the next Execute
@@ -228,7 +232,7 @@ class Backend:
         if not isinstance(answer, Answer):
             return _completion(answer)
         reply = self._reply(answer, (answer.is_binary,), 0, answer.has_rows)
-        await self._pour(answer, reply)
+        await self._pour(prepared, answer, reply)
         return _completion(answer.tag(reply.count))
 
     async def _execute(self, portal: ClientPortal, max_rows: int, *, describes: bool) -> bytes:
@@ -244,7 +248,7 @@ class Backend:
             return _completion(answer)
         portal.answer, reply = answer, self._reply(answer, portal.formats, max_rows, describes)
         if is_new and (is_short or not (max_rows and answer.has_rows)):
-            await self._pour(answer, reply)
+            await self._pour(prepared, answer, reply)
         else:
             window = await runner.cursors.window_of(portal)
             async with aclosing(window.travel("forward", max_rows or ALL)) as batches:
@@ -262,14 +266,20 @@ class Backend:
         codec, only = self.runner.codec, self.runner.settings.only
         return Reply(self._stream, codec, answer, formats, only, limit or ALL, describes=describes)
 
-    async def _pour(self, answer: Answer, reply: Reply) -> None:
+    async def _pour(self, prepared: Prepared, answer: Answer, reply: Reply) -> None:
+        began, runner, action = monotonic(), self.runner, prepared.action
         try:
             await answer.pour(reply.add)
         finally:
             await answer.close()
         await reply.end()
         if answer.unfinished:
-            self.runner.notifier.warn_of_unfinished(answer.unfinished)
+            runner.notifier.warn_of_unfinished(answer.unfinished)
+        is_plain = isinstance(action, Query) and not (action.catalog or action.is_personal)
+        if is_plain and isinstance(answer, QueryAnswer) and runner.session.block is None:
+            if self.on_answer is not None and not answer.may_write:
+                signature = await runner.codec.signature(answer.description)
+                self.on_answer(answer.portal, signature, reply.nbytes, monotonic() - began)
 
     async def _describe_portal(self, portal: ClientPortal) -> None:
         runner, prepared = self.runner, portal.prepared

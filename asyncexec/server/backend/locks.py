@@ -48,6 +48,10 @@ class SessionLocks:
         self._session = session
         self._holder: Session | None = None
 
+    @property
+    def are_held(self) -> bool:
+        return self._holder is not None
+
     def check_held(self) -> None:
         """A client that has lost its locks must not go on as if it had them."""
         if self._holder is not None and (block := self._holder.block) is not None:

@@ -34,7 +34,7 @@ class Reply:
         *,
         describes: bool,
     ) -> None:
-        self.count = 0
+        self.count = self.nbytes = 0
         self._stream = stream
         self._codec = codec
         self._answer = answer
@@ -54,7 +54,8 @@ class Reply:
         for piece in batch.pieces(_PIECE_BYTES):
             if self.count:
                 await asyncio.sleep(0)
-            self._stream.send(await self._writer.encode(piece))
+            self._stream.send(rows := await self._writer.encode(piece))
+            self.nbytes += len(rows)
             self.count += piece.num_rows
             await self._stream.drain()
 
