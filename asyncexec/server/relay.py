@@ -1,8 +1,8 @@
 """Answers a client's repeated lookups with a shard's own bytes, without waking its backend.
 
 The backend runs each plan first. If that plan is one read of one shard, and was quick and small,
-the relay learns its route. It takes only requests that came whole while the client had nothing open.
-Whatever it cannot finish goes to the backend, as if it had only just come.
+the relay learns its route. It takes only requests that came whole while the client had nothing
+open. Whatever it cannot finish goes to the backend, as if it had only just come.
 """
 
 from __future__ import annotations
