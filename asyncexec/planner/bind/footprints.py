@@ -254,8 +254,6 @@ def _of_statement(bound: Bound) -> Footprint:
     for table in tables:
         if table.written and table.replicated:
             obstacles.append(f'writes the replicated table "{table.name}"')
-        elif table.files is not None:
-            obstacles.append(f'reads "{table.name}", which has rows in files')
     names = {call.name for call in bound.block.calls}
     # It would hold the lock on a server of its own, where it excludes nobody.
     obstacles += ["takes an advisory lock"] * any(re.match(r"pg_\w*advisory", n) for n in names)
@@ -297,7 +295,7 @@ def _keys_given(routine: Routine, query: Block, needs: Collection[Need]) -> Plac
 
 def _is_split(table: Table) -> bool:
     """Any shard's system catalog speaks for the schema."""
-    return table.is_sharded and bool(table.holders) and not _is_system(table)
+    return bool(table.holders) and bool(table.is_sharded or table.files) and not _is_system(table)
 
 
 def _is_system(table: Table) -> bool:

@@ -68,6 +68,8 @@ class Lineage:
                     yield call
 
     def _is_local(self, reach: Reach, shards: Sequence[str], within_tenants: bool) -> bool:
+        if reach.source.table.files:  # no server has those rows
+            return False
         if reach.only_shards and {*shards} <= {*reach.only_shards}:
             return True
         pairs: defaultdict[TableSource, set[tuple[Term, Term]]] = defaultdict(set)

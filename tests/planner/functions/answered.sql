@@ -59,3 +59,8 @@ SELECT id, full_name(n) FROM named('l1') n
 SELECT x, count(*) FROM named('l%') AS n (x) GROUP BY 1
 SELECT id, customers.referred FROM customers
 SELECT of_all(3)
+SELECT id FROM orders WHERE id IN (SELECT orders_with(3))
+-- Keys that are followed through a grouped view, EXECUTE, a primary key, a row and a recursion.
+SELECT id, total_of(id), counted(id), nested(id, 2), nested(3, 1) FROM customers
+SELECT id, buyer(id), buyer(7) FROM orders
+SELECT o.id, o.summary, p.name FROM orders o JOIN products p ON p.id = o.product_id

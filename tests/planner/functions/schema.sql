@@ -87,9 +87,23 @@ CREATE FUNCTION is_big(c int DEFAULT me()) RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE who int := c; BEGIN IF spent(who) > 120 THEN RETURN true; END IF; RETURN false; END $$;
 CREATE FUNCTION my_orders() RETURNS int LANGUAGE plpgsql AS $$
 DECLARE n int; BEGIN SELECT count(*) INTO STRICT n FROM orders WHERE customer_id = me(); RETURN n; END $$;
+CREATE VIEW totals AS SELECT customer_id, sum(total) FROM orders GROUP BY 1;
+CREATE FUNCTION total_of(c int) RETURNS numeric LANGUAGE plpgsql AS $$
+DECLARE x numeric; BEGIN SELECT sum INTO x FROM totals WHERE customer_id = c; RETURN coalesce(x, 0); END $$;
+CREATE FUNCTION counted(c int) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE n int; BEGIN EXECUTE 'SELECT count(*) FROM orders WHERE customer_id = $1' INTO n USING c; RETURN n; END $$;
+CREATE FUNCTION nested(c int, n int) RETURNS int LANGUAGE plpgsql AS $$
+BEGIN IF n = 0 THEN RETURN counted(c); END IF; RETURN 1 + nested(c, n - 1); END $$;
+CREATE FUNCTION buyer(p_order int) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE c int; BEGIN SELECT customer_id INTO c FROM orders WHERE id = p_order;
+    RETURN (SELECT first FROM customers WHERE id = c); END $$;
+CREATE FUNCTION summary(o orders) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN IF o.total < 5 THEN RETURN ''; END IF;
+    RETURN (SELECT first FROM customers WHERE id = o.customer_id) || item_total(o.id); END $$;
 
 -- These are one query, which reads more than that.
 CREATE FUNCTION sold(p int) RETURNS bigint IMMUTABLE LANGUAGE sql AS 'SELECT count(*) FROM orders WHERE product_id = p';
+CREATE FUNCTION orders_with(p int) RETURNS SETOF int LANGUAGE sql AS 'SELECT id FROM orders WHERE product_id = p';
 CREATE FUNCTION revenue() RETURNS numeric LANGUAGE sql RETURN (SELECT sum(total) FROM orders);
 CREATE FUNCTION latest(id int) RETURNS int STRICT LANGUAGE sql
     AS 'SELECT id FROM orders WHERE product_id = latest.id ORDER BY placed DESC';

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import asyncexec
+from tests.support.soak import share
 from tests.support.sql import assert_all_answered
 
 HERE = Path(__file__).parent
@@ -58,8 +61,10 @@ async def shop(fleet):
 
 
 async def test_calls_are_answered_or_refused(shop):
-    await assert_all_answered(shop.oracle, [(shop.executor, sql) for sql in ANSWERED])
-    for sql, reason in REFUSED.items():
+    await assert_all_answered(
+        shop.oracle, [(shop.executor, sql) for sql in share(ANSWERED, 3, "answered")]
+    )
+    for sql, reason in share([*REFUSED.items()], 3, "refused"):
         with pytest.raises(asyncexec.UnsupportedError) as refused:
             await shop.executor.run(sql)
         assert reason in refused.value.message, sql
@@ -67,3 +72,58 @@ async def test_calls_are_answered_or_refused(shop):
         assert await shop.agree(sql) is not None, sql
     for table in ("visits", "customers", "orders"):
         await shop.assert_same_rows(table)
+
+
+async def test_a_plan_notices_what_changes_inside_a_function(shop):
+    sql = "SELECT id, is_big(id), balance(id) FROM customers WHERE id = $1"
+    for key in (4, 5):
+        await shop.agree(sql, key)
+    assert (await shop.executor.explain(sql, 4)).count("SQL:") == 1
+    await shop.migrate("CREATE OR REPLACE VIEW paid AS SELECT * FROM orders ORDER BY id LIMIT 9")
+    with pytest.raises(asyncexec.UnsupportedError, match=r'balance\(\) reads "orders"'):
+        await shop.executor.run(sql, 4)
+    await shop.agree(sql := "SELECT is_big(4)")
+    await shop.migrate("CREATE OR REPLACE FUNCTION spent(int) RETURNS numeric RETURN revenue()")
+    with pytest.raises(asyncexec.UnsupportedError, match=r'is_big\(\) reads "orders"'):
+        await shop.executor.run(sql)
+
+
+async def test_functions_of_the_rows_of_files(shop, connect, tmp_path):
+    old = {"id": pa.array([90, 91], pa.int32()), "name": ["a1", "b2"]}
+    pq.write_table(pa.table(old), path := tmp_path / "old.parquet")
+    executor = await connect(shop.dsns, files={"products": path, "old": path}, **OPTIONS)
+    await shop.migrate(
+        "CREATE FUNCTION products() RETURNS int8 RETURN (SELECT count(*) FROM products)"
+    )
+    await shop.oracle.execute(
+        """INSERT INTO products VALUES (90, 'a1'), (91, 'b2');
+           CREATE TABLE old AS SELECT * FROM products WHERE id > 80"""
+    )
+    for sql in (
+        "SELECT slug(name), in_eur(id, 'usd'), balance(id - 88) FROM old WHERE fib(id - 88) > 0",
+        "SELECT slug(name), count(*), products() FROM products GROUP BY 1",
+    ):
+        assert await shop.agree(sql, through=executor)
+    with pytest.raises(asyncexec.UnsupportedError, match='reads "products"'):
+        await executor.run("SELECT product_name(90)")
+
+
+TENANT = """
+CREATE SCHEMA {0}; SET search_path = {0};
+CREATE TABLE users AS SELECT 1 AS id; CREATE TABLE bills AS SELECT 1 AS user_id, {1} AS amount;
+CREATE FUNCTION billed(u int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$
+DECLARE n int; BEGIN SELECT sum(amount) INTO n FROM bills WHERE user_id = u; RETURN n + 0; END $$;
+"""
+
+
+async def test_a_function_reads_the_tenant_of_its_row(new_database, connect):
+    shared = "CREATE FUNCTION twice(int8) RETURNS int8 LANGUAGE sql AS 'SELECT 2 * $1';"
+    dsn = await new_database(shared + TENANT.format("a", 1) + TENANT.format("b", 10))
+    shards = {name: {"dsn": dsn, "schema": name} for name in "ab"}
+    for isolated in (True, "joins"):
+        executor = await connect(shards, isolated=isolated)
+        assert await executor.fetch("SELECT billed(id) FROM users ORDER BY 1") == [(1,), (10,)]
+        assert await executor.fetchval("SELECT twice(sum(billed(id))) FROM users") == 22
+        with pytest.raises(asyncexec.UnsupportedError):
+            await executor.run("SELECT billed(max(id)) FROM users")
+    assert await executor.only("b").fetchval("SELECT billed(1)") == 10
