@@ -1,5 +1,6 @@
 """The constants that a key can be, as far as the statement's text tells."""
 
+from asyncexec.catalog.catalog import Table
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.conditions import equated
 from asyncexec.planner.logical.expressions import Param, fields_of, identity_of, kind_of
@@ -25,7 +26,9 @@ def known_values(block: Block, value: Expr | None, keyed: TableSource) -> list[E
     leaf = next((leaf for leaf in leaves(block.items) if leaf.source is source), None)
     if (inner := _block_of(leaf)) and source.names.count(name) == 1:
         return output_values(inner, source.names.index(name), keyed)
-    if not (isinstance(leaf, Scan) and _is_alike(leaf.source, name, keyed)):
+    if not (isinstance(leaf, Scan) and is_alike(leaf.table, keyed.table)):
+        return None
+    if leaf.source.real_names.get(name) != leaf.table.key:
         return None
     if (write := block.find(Modify)) and write.target is source:
         if isinstance(write, Merge) or key_changes(block):
@@ -66,6 +69,14 @@ def equal_values(
     return None
 
 
+def is_alike(ours: Table, theirs: Table) -> bool:
+    """Whether their keys store and place a value in the same way."""
+    a, b = ours.columns.get(ours.key or ""), theirs.columns.get(theirs.key or "")
+    if ours.placement is not theirs.placement or a is None or b is None:
+        return False
+    return (a.type, a.modifier) == (b.type, b.modifier)
+
+
 def _is_constant(value: Expr) -> bool:
     if cast := fields_of(value, "TypeCast"):
         return _is_constant(cast["arg"])
@@ -76,12 +87,3 @@ def _block_of(leaf: Leaf | None) -> Block | None:
     if isinstance(leaf, CteScan) and not leaf.cte.recursive:
         return leaf.body
     return leaf.block if isinstance(leaf, SubqueryScan) else None
-
-
-def _is_alike(source: TableSource, name: str, keyed: TableSource) -> bool:
-    """Whether the column is a key that stores and places a value just as that of `keyed` does."""
-    ours, theirs = source.table, keyed.table
-    if ours.placement is not theirs.placement or source.real_names.get(name) != ours.key:
-        return False
-    a, b = ours.columns.get(ours.key or ""), theirs.columns.get(theirs.key or "")
-    return a is not None and b is not None and (a.type, a.modifier) == (b.type, b.modifier)

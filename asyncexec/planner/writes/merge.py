@@ -26,6 +26,7 @@ from asyncexec.planner.logical.expressions import (
     expression,
     identity_of,
 )
+from asyncexec.planner.logical.known_values import is_alike
 from asyncexec.planner.logical.operators import Aggregate, Limit, Lock
 from asyncexec.planner.logical.plan import Subplan, is_volatile, sources_in
 from asyncexec.planner.logical.relations import FromItem, Leaf, Scan
@@ -54,12 +55,12 @@ from asyncexec.planner.logical.writes import (
 from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.sent_tables import sent_block
 from asyncexec.planner.writes import returning
+from asyncexec.planner.writes.as_it_is import on_one_shard
 from asyncexec.planner.writes.change import in_place, plan_change, with_all_it_reads
 from asyncexec.planner.writes.copies_differ import may_vary, varies
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.keys_at_risk import risks_keys
 from asyncexec.planner.writes.new_rows import with_interval_fields
-from asyncexec.planner.writes.one_shard import on_one_shard
 from asyncexec.planner.writes.part_order import Part
 from asyncexec.planner.writes.parts import Parts
 from asyncexec.planner.writes.steps import PlanWrite, Steps, all_of
@@ -120,9 +121,7 @@ def _inserts_where_it_reads(context: Context, block: Block) -> bool:
             return False
         if Key(table.placement, term, True) not in source.keys or when.value_of(SHARD):
             return False
-        ours, theirs = table.columns[table.key or ""], origin.table.columns[origin.table.key or ""]
-        alike = (ours.type, ours.modifier) == (theirs.type, theirs.modifier)
-        return alike and when.override != "OVERRIDING_USER_VALUE"
+        return is_alike(origin.table, table) and when.override != "OVERRIDING_USER_VALUE"
 
     return all(map(stays, merge.doing("INSERT")))
 

@@ -11,7 +11,7 @@ from asyncexec.catalog.catalog import Table
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.operators import Lock
 from asyncexec.planner.logical.sources import TableSource
-from asyncexec.planner.logical.writes import Insert, Modify
+from asyncexec.planner.logical.writes import Insert, Modify, write_of, writes_in
 from asyncexec.planner.writes.read_first import locked_tables
 
 _LOCK_CLASS = int.from_bytes(b"axmv")
@@ -26,8 +26,8 @@ def move_locks(block: Block) -> str:
     write, lock = block.find(Modify), block.find(Lock)
     if write and isinstance(write.target, Destination):
         return f"SELECT pg_catalog.pg_advisory_xact_lock({_key(write.target.table)})"
-    if write:
-        sources = [] if isinstance(write, Insert) else [write.target]
+    if writes := [*map(write_of, writes_in(block))]:
+        sources = [each.target for each in writes if not isinstance(each, Insert)]
     elif lock:
         waits = any(clause.wait_policy == "LockWaitBlock" for clause in lock.clauses)
         sources = locked_tables(block) if waits else []

@@ -11,7 +11,7 @@ from asyncexec.planner.logical.subqueries import CteScan, with_ctes
 from asyncexec.planner.logical.tree import find
 from asyncexec.planner.logical.writes import Modify, writes_in
 from asyncexec.planner.optimizer import Optimizer
-from asyncexec.planner.writes.one_shard import on_one_shard
+from asyncexec.planner.writes.as_it_is import on_each_shard, on_one_shard
 from asyncexec.planner.writes.part_order import Part, in_order
 from asyncexec.planner.writes.parts import Parts
 from asyncexec.planner.writes.plan import plan_write
@@ -23,7 +23,7 @@ async def plan_statement(block: Block, optimizer: Optimizer) -> Subplan:
     context = optimizer.context
     if block.ctes is None or writes_in(block) == [block]:
         return await plan_write(block, optimizer)
-    if whole := await on_one_shard(context, block):
+    if whole := await on_one_shard(context, block) or await on_each_shard(context, block):
         return whole
     main, *others = _parts_of(block, block.ctes)
     if context.isolated:

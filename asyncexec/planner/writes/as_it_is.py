@@ -1,15 +1,23 @@
-"""A MERGE, or a statement with writes in WITH, goes as it is if one shard has all its rows."""
+"""A MERGE, or a statement with writes in WITH, goes as it is if no row need leave its shard.
+
+The server then gives it one snapshot, and checks its foreign keys at its end.
+"""
+
+from collections.abc import Sequence
 
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Block
+from asyncexec.planner.logical.distribution import Key
 from asyncexec.planner.logical.inserts import without_shard_column
-from asyncexec.planner.logical.known_values import inserted_keys, known_values
+from asyncexec.planner.logical.known_values import inserted_keys, is_alike, known_values
+from asyncexec.planner.logical.operators import Sort
 from asyncexec.planner.logical.plan import Subplan
 from asyncexec.planner.logical.sources import SHARD, TableSource
 from asyncexec.planner.logical.tree import Expr
 from asyncexec.planner.logical.writes import (
     Insert,
     Merge,
+    Modify,
     key_changes,
     with_each_write,
     write_of,
@@ -37,6 +45,40 @@ async def on_one_shard(context: Context, statement: Block) -> Subplan | None:
     for check in (check for own in checks for check in own or ()):
         found = check.over(found)
     return found
+
+
+async def on_each_shard(context: Context, statement: Block) -> Subplan | None:
+    """If on the same shards each part reads only rows that lie with those that it gives."""
+    writes = writes_in(statement)
+    found = [*map(_shards_of, writes)]
+    if not statement.has(Modify):
+        rows = statement.distribution
+        found.append(rows.shards if rows.spread and not statement.has(Sort) else ())
+    if not found[0] or any({*shards} != {*found[0]} for shards in found):
+        return None
+    if any([await risks_keys(context, write) for write in writes]):
+        return None
+    whole = with_each_write(statement, _with_column_list)
+    return dispatch(context, whole, found[0], context.columns, "writes")
+
+
+def _shards_of(block: Block) -> Sequence[str]:
+    """Those that can each run a write for their own rows. None, if they cannot."""
+    write, rows = write_of(block), block.row_distribution
+    table = write.target.table
+    if not rows.spread or write.arrivals or key_changes(block) or "ctid" in write.target.used:
+        return ()
+    if not isinstance(write, Insert):
+        return rows.shards if {*rows.shards} == {*table.holders.values()} else ()
+    if write.source is None or table.key is None or table.key not in write.given:
+        return ()
+    if write.override == "OVERRIDING_USER_VALUE" or not write.routes_by(table.key):
+        return ()
+    source = write.source.distribution
+    keyed = Key(table.placement, write.given.index(table.key), True) in source.keys
+    placed = (each for each in write.source.tables if each.table.placement is table.placement)
+    alike = all(is_alike(each.table, table) for each in placed) and SHARD not in write.given
+    return source.shards if keyed and alike and {*source.shards} <= {*rows.shards} else ()
 
 
 def _is_whole_on(source: TableSource, shard: str) -> bool:
