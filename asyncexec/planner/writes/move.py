@@ -192,7 +192,13 @@ async def _if_none_strays(block: Block, optimizer: Optimizer, plan: PlanWrite) -
     added = await returning.returned_columns(context, returning.with_outputs(block, more))
     extended = returning.with_more_outputs(block, more)
     part = for_part(optimizer, extended, (*context.columns, *added))
-    written = steps.add(await plan(extended, part), counted=True)
+    made = await plan(extended, part)
+    keys = (each for held in target.table.holders for each in held.foreign_keys.declared)
+    if isinstance(write, Update) and any(key in each.columns for each in keys):
+        # The new key's parent is on the shard to which the row would have had to move.
+        refuse = partial(_without_parent, target.table)
+        made = Translated(input=made, sqlstate="23503", error=refuse, columns=made.columns)
+    written = steps.add(made, counted=True)
     strays = Strayed(input=written, router=_router(context, target), columns=written.columns)
     steps.add(_forbidden(strays, lambda _: _refusal(target.table, _NOT_PLAIN)))
     return steps.then(await returning.only_columns(optimizer, written, range(width)))
@@ -236,6 +242,10 @@ def _forbidden(rows: Subplan, error: Callable[[str], Error]) -> Subplan:
 def _gave_way(error: ShardError) -> Error:
     """Moves wait for locks that the user's statement would not take, so it may start again."""
     return Deadlock(error.shard or "")
+
+
+def _without_parent(table: Table, error: ShardError) -> Error:
+    return _refusal(table, f"{_NOT_PLAIN}, and on its own shard {error.summary}")
 
 
 def _refusal(table: Table, reason: str) -> UnsupportedError:

@@ -7,6 +7,7 @@ that one of them has made.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import TypeVar
 
 from asyncexec.catalog.catalog import Table
@@ -57,6 +58,7 @@ async def read_beforehand(
 ) -> Block:
     """The same part, once `steps` have read whatever the `earlier` writes may change for it."""
     write, aliases = block.find(Modify), optimizer.context.aliases
+    _check_functions(optimizer.context, block, earlier)
     changed = {s for s in block.tables if any(_may_change(each, s.table) for each in earlier)}
     changed -= {write.target} if write else set()
     if not changed:
@@ -150,6 +152,14 @@ def check_triggers(earlier: Modify, later: Modify) -> None:
                 f'a trigger of "{earlier.target.table.name}" uses "{name}", '
                 "and would fire before another part has written that"
             )
+
+
+def _check_functions(context: Context, block: Block, earlier: Sequence[Modify]) -> None:
+    """What one reads cannot be read beforehand. A volatile one sees new rows on one server too."""
+    calls = (call for call in block.calls if call.reads_tables and not call.volatile)
+    for call, table, write in product(calls, context.bound.reached.tables, earlier):
+        if _may_change(write, table):
+            raise _refusal(f'{call.name}() could see what another part writes in "{table.name}"')
 
 
 def _may_change(write: Modify, table: Table) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from asyncexec.errors import Option, Phrase, UnsupportedError
 from asyncexec.planner.logical.block import Block, With
 from asyncexec.planner.logical.plan import Subplan
+from asyncexec.planner.logical.relations import Scan
 from asyncexec.planner.logical.sources import CteName
 from asyncexec.planner.logical.subqueries import CteScan, with_ctes
 from asyncexec.planner.logical.tree import find
-from asyncexec.planner.logical.writes import Modify, writes_in
+from asyncexec.planner.logical.writes import Insert, Modify, writes_in
 from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.writes.as_it_is import on_each_shard, on_one_shard
 from asyncexec.planner.writes.part_order import Part, in_order
@@ -72,10 +73,14 @@ def _as_one_server_runs(main: Part, others: Sequence[Part]) -> list[Part]:
 
 def _refuse_mixing(parts: Sequence[Part]) -> None:
     """A part's rows no longer tell their tenant, so nothing could keep the tenants apart."""
-    tables = [[s.table for s in part.block.tables if s.of_tenants] for part in parts]
-    if len({shard for own in tables for table in own for shard in table.holders.values()}) < 2:
-        return
-    if any(part.block.needs and own for part, own in zip(parts, tables, strict=True)):
+    for part in parts:
+        filled = part.write.target if isinstance(part.write, Insert) else None
+        scans = [scan for scan in find(part.block, Scan) if scan.source is not filled]
+        earlier = [scan for scan in find(part.block, CteScan) if scan.cte in part.block.needs]
+        inputs = [[s.table for s in scan.tables if s.of_tenants] for scan in (*scans, *earlier)]
+        tenants = {shard for own in inputs for table in own for shard in table.holders.values()}
+        if not (earlier and len(tenants) > 1 and sum(map(bool, inputs)) > 1):
+            continue
         raise UnsupportedError(
             Phrase(
                 "with ",
@@ -83,5 +88,5 @@ def _refuse_mixing(parts: Sequence[Part]) -> None:
                 ", rows that a WITH has written in several tenants cannot meet their tables",
             ),
             sqlstate="0A000",
-            hint=Phrase("Name one tenant with ", Option.ONLY, ", or use ", Option.EACH, "."),
+            hint=Phrase("Name one tenant with ", Option.ONLY, ", or use ", Option.ISOLATED_JOINS, "."),
         )
