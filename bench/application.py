@@ -7,6 +7,7 @@ from itertools import count
 import asyncpg
 
 import asyncexec
+from bench import compound_writes
 from bench.fixtures import far_away
 from bench.harness import median, race
 
@@ -62,4 +63,5 @@ async def many_rows(fixtures, report):
 
 async def run(fixtures, report):
     await serial_ids(fixtures, report)
+    await compound_writes.run(fixtures, report)
     await many_rows(fixtures, report)

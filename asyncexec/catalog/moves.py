@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from asyncexec.catalog.database import Relation
 from asyncexec.sql import quote
 
+# Any other foreign key fails the DELETE by itself, if a row refers to one that moves.
 # A trigger's type has a bit for each of INSERT, DELETE and UPDATE. Policies are alike for all three
 # if each is FOR ALL, with one test.
 _OBSTACLES = """
@@ -14,6 +15,7 @@ family(oid) AS (
     SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = family.oid)
 SELECT pg_catalog.format('the foreign key "%s" refers to its table', conname)
 FROM pg_catalog.pg_constraint WHERE confrelid IN (TABLE family) AND contype = 'f'
+  AND (condeferrable OR confdeltype NOT IN ('a', 'r'))
 UNION ALL
 SELECT pg_catalog.format('its table has the trigger "%s"', tgname) FROM pg_catalog.pg_trigger
 WHERE tgrelid IN (TABLE family) AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & 28 <> 0

@@ -48,6 +48,7 @@ class RunningScan:
         self._state = state
         self._use: ShardUse = state.use
         self._spec = spec
+        self._counted = scope.counted
         self._spool = Spool(query.spill, state.stats, query.permit)
         self._complete(spec, scope)
         self._task: asyncio.Task[None] | None = None
@@ -182,7 +183,7 @@ class RunningScan:
         scans.running[spec.shard] -= 1
         if spec.writes and (stats := self._state.stats.scan) is not None:
             stats.status = self._scan.tag.decode()
-            if self._use.effect == "writes":
+            if self._counted and self._use.effect == "writes":
                 scans.affected_rows = (scans.affected_rows or 0) + self._scan.affected_rows
         if query.partial:
             query.changed.notify()

@@ -10,11 +10,9 @@ from collections.abc import (
     Callable,
     Collection,
     Coroutine,
-    Iterator,
     Mapping,
     Sequence,
 )
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from time import perf_counter
@@ -51,12 +49,13 @@ class QueryScope(Scope):
         self.outer_row: Batch | None = None
         self.rows_wanted: int | None = None
         self.describe_only = self.hypothetical = False
+        self.counted = True
         self.inputs: Sequence[Mapping[str | None, Arrays]] = ()
         self.offered: Offers = _NO_OFFERS
 
     def below(self, child: Child, offers: Offers | None = None) -> QueryScope:
         below = QueryScope(self.query, self.state.child(child), self.args)
-        below.outer_row, below.inputs = self.outer_row, self.inputs
+        below.outer_row, below.inputs, below.counted = self.outer_row, self.inputs, self.counted
         below.describe_only, below.hypothetical = self.describe_only, self.hypothetical
         below.offered = {**self.offered, **offers} if offers else self.offered
         return below
@@ -134,12 +133,6 @@ class QueryScope(Scope):
             if state.use is not None and state.use.changes_rows
             if state.stats.scan is not None and state.stats.scan.status
         }
-
-    @contextmanager
-    def uncounted(self) -> Iterator[None]:
-        counted = self.query.scans.affected_rows
-        yield
-        self.query.scans.affected_rows = counted
 
     @property
     def keeps_snapshots(self) -> bool:

@@ -16,7 +16,6 @@ from collections.abc import (
 )
 from contextlib import (
     AbstractAsyncContextManager,
-    AbstractContextManager,
     aclosing,
     asynccontextmanager,
 )
@@ -94,6 +93,7 @@ class Scope(ABC):
     offered: Offers
     describe_only: bool  # only the columns are wanted, so scans give no rows
     hypothetical: bool  # and it is not a real run, so writes are not made either
+    counted: bool  # the rows that it writes are a part of the query's `rowcount`
     rows_wanted: int | None  # by the parent, at most; the only one that children do not inherit
 
     stats: NodeStats
@@ -201,10 +201,6 @@ class Scope(ABC):
     @abstractmethod
     def rows_written(self) -> dict[str, int]:
         """By the latest run of each shard's write at or below this node."""
-
-    @abstractmethod
-    def uncounted(self) -> AbstractContextManager[None]:
-        """The rows that are written meanwhile are no part of the query's `rowcount`."""
 
     @property
     @abstractmethod

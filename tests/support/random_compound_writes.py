@@ -186,7 +186,8 @@ class Generator:
         return f"WITH {', '.join(parts)} {main}"
 
     def _after(self, source):
-        write = self._write(source)
+        # Which rows a lock passes over depends on when the server runs the other parts.
+        write = self._write(source).replace(" FOR UPDATE", "")
         if not source or "VALUES" in write:
             return write.replace(", 3)", f", (SELECT count(*) FROM {source or 'rates'}))")
         joint = "AND" if " WHERE " in write else "WHERE"

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,8 +49,9 @@ class InOrder(Operator):
             for stage in () if scope.describe_only else self.stages:
                 kept |= {number: KeptRows(scope.spill, scope.stats) for number in stage.nodes}
                 runs = [(scope.below(node, offered), kept[n]) for n, node in stage.nodes.items()]
-                with nullcontext() if stage.counted else scope.uncounted():
-                    await _keep_all(scope, runs)
+                for below, _ in runs:
+                    below.counted &= stage.counted
+                await _keep_all(scope, runs)
                 offered = {number: rows.read for number, rows in kept.items()}
             async with scope.below(self.body, offered).run() as batches:
                 async for batch in batches:

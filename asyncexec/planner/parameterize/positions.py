@@ -11,7 +11,7 @@ from asyncexec.planner.logical.conditions import conjuncts
 from asyncexec.planner.logical.expressions import fields_of
 from asyncexec.sql.tree import Tree, is_node, strings, unwrap, walk
 
-STATEMENTS = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt"})
+STATEMENTS = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 
 # A divisor and a regular expression are left, since the planner reads them.
 _OPERATORS = frozenset("= <> < <= > >= + - * || ~~ !~~ ~~* !~~* @> <@ BETWEEN".split()) | {
@@ -24,6 +24,8 @@ _OPEN_FIELDS = {
     "InsertStmt": (*_COMMON, "selectStmt", "onConflictClause"),
     "UpdateStmt": (*_COMMON, "targetList"),
     "DeleteStmt": (*_COMMON, "usingClause"),
+    "MergeStmt": ("withClause", "sourceRelation", "joinCondition", "mergeWhenClauses"),
+    "MergeWhenClause": ("condition", "targetList", "values"),
     "withClause": ("ctes",),
     "onConflictClause": ("targetList", "whereClause"),
     "CommonTableExpr": ("ctequery",),

@@ -38,7 +38,9 @@ def _passes_its_key_on(block: Block) -> bool:
     """Whether it may change the shard key, and a foreign key may cascade that."""
     table = write_of(block).target.table
     actions = (action for held in table.holders for action in read_hooks(held.hooks).actions)
-    return bool(key_changes(block)) and any(action.on_update for action in actions)
+    return bool(key_changes(block)) and any(
+        a.on_update and table.key in a.referenced for a in actions
+    )
 
 
 def _may_do_more(

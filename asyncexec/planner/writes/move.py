@@ -159,8 +159,10 @@ async def _move(
     columns = await returning.returned_columns(context, delete)
     first, tables = Steps(context), (target.table, arrivals.table)
     obstacles = Obstacles(ends=tables, assigned=(*changes,), columns=_TEXT)
-    first.add(_forbidden(obstacles, partial(_refusal, target.table)), counted=True)
+    first.add(_forbidden(obstacles, partial(_refusal, target.table)))
     deleted = first.then(dispatch(context, delete, shards, columns, "writes"))
+    refuse = partial(_referred_to, target.table)
+    deleted = Translated(input=deleted, sqlstate="23503", error=refuse, columns=deleted.columns)
     taken = context.sharing.offer(Conditional(test=test, input=deleted, columns=deleted.columns))
 
     insert = Insert(
@@ -242,6 +244,10 @@ def _forbidden(rows: Subplan, error: Callable[[str], Error]) -> Subplan:
 def _gave_way(error: ShardError) -> Error:
     """Moves wait for locks that the user's statement would not take, so it may start again."""
     return Deadlock(error.shard or "")
+
+
+def _referred_to(table: Table, error: ShardError) -> Error:
+    return _refusal(table, f'rows refer to it by the foreign key "{error.constraint_name}"')
 
 
 def _without_parent(table: Table, error: ShardError) -> Error:

@@ -88,5 +88,7 @@ def _refuse_mixing(parts: Sequence[Part]) -> None:
                 ", rows that a WITH has written in several tenants cannot meet their tables",
             ),
             sqlstate="0A000",
-            hint=Phrase("Name one tenant with ", Option.ONLY, ", or use ", Option.ISOLATED_JOINS, "."),
+            hint=Phrase(
+                "Name one tenant with ", Option.ONLY, ", or use ", Option.ISOLATED_JOINS, "."
+            ),
         )

@@ -67,6 +67,10 @@ async def test_a_move_that_would_differ_from_an_update_is_refused(fleet):
         "rule": "DROP TRIGGER g ON items; CREATE RULE r AS ON DELETE TO items DO ALSO NOTIFY x",
         "inherit": "DROP RULE r ON items; CREATE TABLE x () INHERITS (items)",
     }
+    await shards.migrate("DROP TABLE toys")
+    with pytest.raises(asyncexec.UnsupportedError, match="children_k_fkey"):
+        await shards.executor.run("UPDATE parents SET k = 20 WHERE k = 1")
+    assert await assert_same_outcome(shards, "UPDATE parents SET k = 20 WHERE k = 10")
     for number, (cause, script) in enumerate(causes.items()):
         await shards.migrate(script)
         with pytest.raises(asyncexec.UnsupportedError, match=cause):
