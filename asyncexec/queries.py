@@ -117,7 +117,7 @@ class Queries:
         return None if row is None else row[column]
 
     async def executemany(
-        self, sql: Sql, rows: Rows, /, *, timeout: float | None = None, atomic: bool | None = None
+        self, sql: str, rows: Rows, /, *, timeout: float | None = None, atomic: bool | None = None
     ) -> None:
         """Run a statement once for each row of arguments, in order. All are kept, or none.
 

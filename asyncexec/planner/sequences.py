@@ -72,6 +72,18 @@ def names_sequence(call: Call, sequence: str, table: str, column: str) -> bool:
     return _named_by(call) == Wanted(tables=frozenset([table])) and given[1:] == [column]
 
 
+def has_hand_made_lanes(catalog: Catalog, sequence: str) -> bool:
+    """For one that `find_draws` has looked at."""
+    found = (
+        family for draws in _found_apart.get(catalog, {}).values() for family in draws.families
+    )
+    return any(
+        member.name == _bare(sequence) and not looks_interleaved(member, len(family.members))
+        for family in found
+        for member in family.members
+    )
+
+
 async def find_draws(context: Context) -> Draws:
     bound, catalog = context.bound, context.catalog
     if not ((bound.may_write or bound.writes) and may_overlap(catalog)):

@@ -77,7 +77,7 @@ class DrawnKeys(Derived):
     """New rows, with values of their shard key's default in the column at `position`."""
 
     count: Offered  # as many rows as need one
-    draw: Dispatch
+    draws: tuple[Dispatch, ...]  # each for a share of them
     position: int
     where_marked: bool  # only the rows that say DEFAULT need one
 

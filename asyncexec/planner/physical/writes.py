@@ -43,10 +43,11 @@ def build_checked_insert(planner: PhysicalPlanner, checked: CheckedInsert) -> No
 
 
 def build_drawn_keys(planner: PhysicalPlanner, keys: DrawnKeys) -> Node:
-    found = Statements.of(planner, keys.draw)
-    draw = found.supplied(replace(found.scans[0], volatile=True))  # so what it writes is committed
+    found = (Statements.of(planner, draw) for draw in keys.draws)
+    # As volatile, what a default writes is committed.
+    draws = [one.supplied(replace(one.scans[0], volatile=True)) for one in found]
     rows = planner.build(keys.input)
-    return DrawKeys(rows, keys.count.number, draw, keys.position, keys.where_marked, keys.columns)
+    return DrawKeys(rows, keys.count.number, draws, keys.position, keys.where_marked, keys.columns)
 
 
 def build_routed_insert(planner: PhysicalPlanner, insert: RoutedInsert) -> Node:

@@ -1,8 +1,10 @@
 """A shard key that an INSERT leaves to its default is computed first, so that rows can be routed.
 
-One shard computes it for all the rows, so serial keys ascend as they would on one server.
+One shard computes it for all the rows, so serial keys ascend as they would on one server. But a
+lane that the user has made may hold only one shard's keys, so such sequences share the rows.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from asyncexec.catalog.catalog import Table
@@ -25,7 +27,7 @@ from asyncexec.planner.logical.tree import Expr, transform
 from asyncexec.planner.logical.type_names import cast
 from asyncexec.planner.logical.write_subplans import DrawnKeys
 from asyncexec.planner.logical.writes import Copy, Insert, WrittenColumn, insert_of, is_default
-from asyncexec.planner.sequences import names_sequence
+from asyncexec.planner.sequences import has_hand_made_lanes, names_sequence
 from asyncexec.planner.sqlgen.defaults import default_value, with_outputs
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.following import defaulted_foreign_key
@@ -44,8 +46,7 @@ class KeyDefault:
 
     block: Block
     key: str
-    shard: str
-    sql: str
+    by_shard: Mapping[str, str]  # the default's SQL, on each shard that computes it
     ignored: tuple[int, ...]  # the identity columns, whose values OVERRIDING USER VALUE ignores
 
     def applied(self, context: Context, rows: NewRows) -> NewRows:
@@ -55,15 +56,16 @@ class KeyDefault:
         at, key_type = insert.given.index(self.key), table.columns[self.key].type
         count = context.sharing.offer(None, ())
         each_row = rows_of([subplan_scan(count, context.aliases.new("new"), sent=True)])
-        values, key = (
-            select([cast(default_value(self.sql), key_type)], each_row),
-            Column("", key_type),
+        key, columns = Column("", key_type), rows.subplan.columns
+        values = {s: cast(default_value(sql), key_type) for s, sql in self.by_shard.items()}
+        draws = (
+            dispatch(context, select([value], each_row), [shard], (key,), "reads")
+            for shard, value in values.items()
         )
-        columns = rows.subplan.columns
         subplan = DrawnKeys(
             input=rows.subplan,
             count=count,
-            draw=dispatch(context, values, [self.shard], (key,), "reads"),
+            draws=(*draws,),
             position=at,
             where_marked=at in rows.partly_default and at not in self.ignored,
             columns=numbered([*columns[:at], key, *columns[at + 1 :]]),
@@ -93,14 +95,18 @@ def key_default(context: Context, block: Block) -> KeyDefault | None:
         raise no_key(table)
     if key not in names:
         insert = _listing(insert, key)
-    if (
-        default.is_identity
-    ):  # a server has checked that the statement gives no value that it may not
+    # A server has checked that the statement gives no value that it may not.
+    if default.is_identity:
         insert = replace(insert, override=_SYSTEM_VALUE)
     block = block.with_(insert)
-    if all(marked) and (sequence := default_sequence(default.sql)):
-        block = _returning_drawn(block, table, key, sequence)
-    return KeyDefault(block, key, shard, default.sql, (*ignored,))
+    by_shard = {shard: default.sql}
+    if sequence := default_sequence(default.sql):
+        block = _returning_drawn(block, table, key, sequence) if all(marked) else block
+        if has_hand_made_lanes(context.catalog, sequence):
+            by_shard = {
+                s: r.inserts.defaults.get(key, default).sql for r, s in table.holders.items()
+            }
+    return KeyDefault(block, key, by_shard, (*ignored,))
 
 
 def _listing(insert: Insert, key: str) -> Insert:

@@ -24,6 +24,7 @@ from asyncexec.session.many.pipelining import Pipeliner, Row
 from asyncexec.session.session import ExecuteOptions, Session
 from asyncexec.session.statement import Statement
 from asyncexec.session.transaction_block import TransactionBlock
+from asyncexec.values.batch import Batch
 from asyncexec.values.feed import Feed
 
 Rows = Iterable[Sequence[object]] | AsyncIterable[Sequence[object]]
@@ -78,7 +79,7 @@ class _Run:
 
     async def _chunk(self, rows: Sequence[Row]) -> None:
         if len(rows) == 1:
-            await self._session.execute(self._statement, rows[0])
+            await self._session.bind(self._statement, rows[0]).collect(_discard)
             return
         if self._forms is None:
             self._forms = await bulk_forms(self._session, self._statement)
@@ -114,7 +115,9 @@ class _Run:
                 if data is not None:
                     await (feed := Feed(data)).open()
                 statement = self._statement._replace(query=query)
-                await self._session.execute(statement, args, ExecuteOptions(data=feed))
+                await self._session.bind(statement, args, ExecuteOptions(data=feed)).collect(
+                    _discard
+                )
                 return None
             except Error as error:
                 may_pass = isinstance(error, StaleCatalog) or not error.code.startswith(_FINAL)
@@ -127,6 +130,10 @@ class _Run:
                 return error
             finally:
                 block.drop(mark)
+
+
+async def _discard(_: Batch) -> None:
+    """Nobody wants the rows that the statements give."""
 
 
 async def _chunks(rows: Rows, max_bytes: int) -> AsyncGenerator[list[Row], None]:

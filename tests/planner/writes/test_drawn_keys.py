@@ -71,6 +71,10 @@ async def test_keys_that_are_given_beside_those_that_are_not(own):
         "twice (b) VALUES ('x') RETURNING a >= 1000",
     ):
         await own.agree(f"INSERT INTO {sql}")
+    for n, shard in enumerate(own.shards):
+        await shard.execute(f"ALTER SEQUENCE serial_id_seq INCREMENT 3 START {900 + n} RESTART")
+    sql = "INSERT INTO serial (a) SELECT generate_series(1, 6) RETURNING _shard"
+    assert len({*await own.executor.fetch(sql)}) == 3
     for rows in ("(a) VALUES (1)", "VALUES (DEFAULT, 1)"):
         with pytest.raises(asyncexec.PlanError, match="has no default"):
             await own.executor.run(f"INSERT INTO bare {rows}")
