@@ -19,6 +19,7 @@ class Notices:
         self._listener = listener
         self._heard: Counter[tuple[Hashable, int]] = Counter()
         self._passed: Counter[int] = Counter()
+        self._leader: Hashable = None
 
     def hear(self, source: Hashable, body: bytes) -> None:
         fields = messages.read_error(body)
@@ -29,6 +30,9 @@ class Notices:
             if self._heard[source, key] <= self._passed[key]:
                 return
             self._passed[key] += 1
+            self._leader = source
+        elif source != self._leader:  # of so many, those of one source must do
+            return
         self._listener(fields)
 
     def forget(self) -> None:

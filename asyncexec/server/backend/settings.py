@@ -111,6 +111,8 @@ class ClientSettings:
                 return self.shown(f"default_{name}")
             case "transaction_deferrable":
                 return given or session.settings.get(f"default_{name}") or "off"
+            case "search_path" if session.state.shards.are_tenants:
+                return None  # each has its own
             case setting.SHARDS:
                 return given or ""
             case "asyncexec.isolated":

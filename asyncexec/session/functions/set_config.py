@@ -53,6 +53,8 @@ async def follow(context: StatementContext, query: Query, sql: str, args: Sequen
                 is_read = name in context.settings.withheld or name in _PRINTING
                 spelled = await checked(context, name, value) if is_read else value
                 context.change_setting(name, spelled, local)
+            elif context.settings.withheld:  # its client would count on the change
+                await checked(context, name, value)
     elif context.block is not None:
         own = read_code(sql)
         called = await _called_code(context, own, shards[0])
