@@ -209,9 +209,8 @@ class RunningScan:
 
 
 def _pass_on(notices: Notices, use: ShardUse, run: float, body: bytes, planning: bool) -> None:
-    """The scans of one `run` of a plan each have rows of their own, but for those of copies."""
     repeats = planning or not use.planned or use.effect == "repeats"
-    notices.hear(use.shard if repeats else run, body)
+    notices.hear(use.shard, None if repeats else run, body)
 
 
 async def _nothing() -> AsyncIterator[Batch]:

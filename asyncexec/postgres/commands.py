@@ -42,8 +42,9 @@ EXECUTE 'CLOSE ALL'; UNLISTEN *; END $$""")
 ROLLBACK = messages.command("ROLLBACK")
 ASK_PID = messages.command("SELECT pg_catalog.pg_backend_pid()")
 CHAIN = messages.command("ROLLBACK AND CHAIN")
-# A commit that gave up waiting for its standby says so only in a warning.
-SHOW_WARNINGS = messages.command("SET LOCAL client_min_messages = warning")
+# A commit that gave up waiting for its standby says so only in a warning. The notices of
+# deferred triggers come then too.
+SHOW_WARNINGS = messages.command("SET LOCAL client_min_messages = notice")
 ASK_XID = messages.command(
     "SELECT pg_catalog.pg_current_xact_id_if_assigned(), "
     "pg_catalog.to_json(pg_catalog.now()) #>> '{}'"

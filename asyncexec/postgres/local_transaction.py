@@ -30,7 +30,7 @@ from asyncexec.postgres.connect.connection import Connection
 from asyncexec.postgres.mode import Mode
 from asyncexec.postgres.pgbouncer.saturation import saturation
 from asyncexec.postgres.pgbouncer.session import NOTE_SETTINGS, RESTORE_SETTINGS
-from asyncexec.postgres.protocol.pipeline import PipelinedRequest, Step
+from asyncexec.postgres.protocol.pipeline import OnNotice, PipelinedRequest, Step
 from asyncexec.postgres.protocol.settings import Settings, set_locally
 from asyncexec.postgres.protocol.table_locks import TableLocks
 from asyncexec.postgres.replay import Replay, Replayer, Savepoint
@@ -116,6 +116,7 @@ class LocalTransaction:
         self.effects = 0  # statements that may have changed something, or have aborted it
         self._aborted = False
         self._last_error = ""
+        self._on_notice: OnNotice | None = None  # that of its latest statement
         self.in_use = self._begun = False
         self._beginning: PipelinedRequest | None = None
         self._reset: Sequence[bytes] = RESET
@@ -337,7 +338,7 @@ class LocalTransaction:
         triggers = map(Step, [*settings, *deferred.before_commit(self._written_paths)])
         reset = map(Step, [*self._reset, *self._sweep_for_a_pooler])
         request = self._send([*triggers, Step(SHOW_WARNINGS), *steps, *reset])
-        self.ending = Ending(request, steps[-1])
+        request.on_notice, self.ending = self._on_notice, Ending(request, steps[-1])
         return request
 
     def roll_back(self) -> None:
@@ -407,6 +408,7 @@ class LocalTransaction:
         self._aborted |= failed and release is not None and release.tag is not None
         self.effects += self._aborted or (request in self._writing and not failed)
         self._writing.discard(request)
+        self._on_notice = request.on_notice or self._on_notice
         for step in request.steps:
             if step.payload is ASK_XID and step.tag is not None:
                 self.xid = step.rows[0][0] if step.rows else None  # an ignored request has no rows

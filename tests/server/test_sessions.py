@@ -200,6 +200,7 @@ async def test_a_held_cursor_keeps_a_file_and_no_connection(connect, serve, clie
     await eventually(lambda: not spool_files())
 
 
+@pytest.mark.clients
 async def test_clients_share_plans(connect, dsns, serve, monkeypatch):
     made = []
     for owner, name in ((planner, "make_plan"), (Database, "read")):

@@ -15,6 +15,11 @@ CREATE FUNCTION noisy(n int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
 CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     RAISE NOTICE 'a row for %', current_setting('application_name'); RETURN NEW; END $$;
 CREATE TRIGGER tell BEFORE UPDATE OF b ON t FOR EACH ROW EXECUTE FUNCTION tell();
+CREATE CONSTRAINT TRIGGER late AFTER INSERT ON t INITIALLY DEFERRED
+    FOR EACH ROW EXECUTE FUNCTION tell();
+CREATE FUNCTION sum_up() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    RAISE NOTICE 'a statement'; RETURN NULL; END $$;
+CREATE TRIGGER sum_up AFTER UPDATE ON t EXECUTE FUNCTION sum_up();
 CREATE FUNCTION choose(v text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
     PERFORM set_config('app.brief', v, true); RETURN set_config('app.chosen', v, false); END $$;
 """
@@ -38,7 +43,12 @@ async def test_scripts_and_transactions(twins):
     pair = await twins()
     await pair.agree(
         *("", " ; ;", "-- nothing", "SELECT 1;; SELECT 2 -- two", "SELECT 1; SELEC 2", "SELECT $1"),
-        *("SELECT FROM t WHERE k < 3", "/* a */ (SELECT ';')", "TABLE t ORDER BY 1 LIMIT 0"),
+        *(
+            "SELECT FROM t WHERE k < 3",
+            "/* a */ (SELECT ';')",
+            "SELECT ';' AS \";\";",
+            "TABLE t ORDER BY 1 LIMIT 0",
+        ),
         "INSERT INTO t VALUES (10), (11); UPDATE t SET a = 0 WHERE k > 7; DELETE FROM t WHERE k = 1",
         "INSERT INTO t VALUES (20); INSERT INTO t VALUES (21); INSERT INTO t VALUES (2); SELECT 1",
         "INSERT INTO t VALUES (22); COMMIT; INSERT INTO t VALUES (23); SELECT 1 / 0",
@@ -189,7 +199,9 @@ async def test_settings_and_notices(twins):
         *("SET statement_timeout = 20", "SELECT pg_sleep(60)", "RESET statement_timeout", shown),
         *("SELECT noisy(2)", "SELECT noisy(2)", "UPDATE t SET b = 1", run("SELECT noisy($1)", 1)),
         *("DO $$ BEGIN RAISE NOTICE 'once'; END $$", "DROP TABLE IF EXISTS absent"),
+        *("INSERT INTO t VALUES (10)", "BEGIN; INSERT INTO t VALUES (11), (12), (13)", "COMMIT"),
         *("SET client_min_messages = error", "SELECT noisy(1)", "COMMIT"),
+        "INSERT INTO t VALUES (14)",
     )
 
 

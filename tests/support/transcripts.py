@@ -55,8 +55,8 @@ async def exchange(client, step):
     replies = await client.replies()
     found = [_gist(*reply) for reply in replies]
     errors = [read_error(body)["M"] for kind, body in replies if kind == b"E"]
-    # Notices may come at any time, and settings in any order.
-    return sorted(found, key=lambda one: (one[0] == "N", one if one[0] == "S" else ())), errors
+    # Notices and settings may come at any time, and in any order.
+    return sorted(found, key=lambda one: one if one[0] in "NS" else ()), errors
 
 
 class Twins:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from asyncexec.errors import PlanError
+from asyncexec.runtime.time_slices import TimeSlicer
 from asyncexec.server.backend.explain import ExplainOptions, read_options
 from asyncexec.server.schema import CatalogQuery, Definition, recognise
 from asyncexec.session.commands import Command, Show, read_command
@@ -20,6 +21,8 @@ _PLANNED = re.compile(
     r"(?:(select|values|table)|with|insert|update|delete|merge)\b",
     re.IGNORECASE,
 )
+# Its semicolons are all in plain quotes, or at its end.
+_SURELY_ONE = re.compile(r"""(?:[^;'"$/-]++|'[^'\\]*+'|"[^"]*+"|\$\d|/(?!\*)|-(?!-))*+[;\s]*+""")
 # Few statements have any of these, and the others are spared a closer look.
 _PERSONAL = re.compile(
     r"_advisory_|pg_(?:backend_pid|cursors|prepared_st|settings)|current_setting|set_config"
@@ -117,10 +120,17 @@ Action = (
 EMPTY = Nothing()
 
 
-def statements_of(script: str) -> list[tuple[int, str]]:
+async def statements_of(script: str) -> list[tuple[int, str]]:
     """Each with its offset. A mistake of syntax in any of several keeps them all from running."""
-    if ";" not in script.rstrip("; \t\r\n") or (len(script) > MAX_CHARS and _PLANNED.match(script)):
+    if ";" not in script.rstrip("; \t\r\n") or _SURELY_ONE.fullmatch(script):
         return [(0, script)]
+    if len(script) > MAX_CHARS and _PLANNED.match(script):
+        return [(0, script)]  # the planner takes one statement of that size, if it is mostly lists
+    splitting = _split(script)
+    return await (splitting if len(script) <= _MAX_KEPT_CHARS else TimeSlicer().run(splitting))
+
+
+async def _split(script: str) -> list[tuple[int, str]]:
     found, end = [], 0
     for sql in split(script):
         end = (start := script.index(sql, end)) + len(sql)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from time import monotonic
@@ -94,7 +95,7 @@ class Backend:
         runner.statements.drop("")
         if runner.portals.by_name:
             await runner.portals.close("")
-        statements = statements_of(script)
+        statements = await statements_of(script)
         for offset, sql in statements:
             try:
                 with self._timed():
@@ -105,12 +106,15 @@ class Backend:
             except Error as error:
                 raise _located(error, sql, offset, script) from None
             await self._complete(tag)
+            if not is_last:  # a long script may have no statement that waits
+                await asyncio.sleep(0)
+                await self._stream.drain()
 
     async def parse(self, request: requests.Parse) -> None:
         runner, self.sql = self.runner, request.sql
         if not request.name:
             runner.statements.drop("")
-        if len(statements_of(request.sql)) > 1:
+        if len(await statements_of(request.sql)) > 1:
             message = "cannot insert multiple commands into a prepared statement"
             raise PlanError(message, sqlstate="42601")
         with self._timed():

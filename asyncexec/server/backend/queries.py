@@ -14,6 +14,7 @@ from asyncexec.server.backend.answers import Answer, HeldAnswer, QueryAnswer
 from asyncexec.server.backend.explain import ExplainOptions
 from asyncexec.server.backend.interrupts import Interrupts
 from asyncexec.server.backend.locks import SessionLocks
+from asyncexec.server.backend.notices import expect_statement_triggers
 from asyncexec.server.backend.own_state import OwnState
 from asyncexec.server.backend.settings import APPLICATION, ClientSettings, Only
 from asyncexec.server.backend.transaction import Transaction
@@ -24,6 +25,7 @@ from asyncexec.session.planning import Planning
 from asyncexec.session.portal import Portal
 from asyncexec.session.session import ExecuteOptions
 from asyncexec.session.statement import Statement
+from asyncexec.topology.shard import Shard
 
 Check = Callable[[Planned], None]
 
@@ -96,6 +98,9 @@ class Queries:
         if session.block is None and await self._needs_a_transaction(portal, query, args):
             self._transaction.begin(self._settings.only)
             return await self.start(query, args, check, is_short=is_short)
+        if (planned := portal.planned) and planned.parsed.writes:
+            if len(shards := _shards_of(planned)) > 1:
+                await expect_statement_triggers(session.context(), shards[0])
         interrupts = self._interrupts if session.block is None else None
         return QueryAnswer(portal, plan, description, interrupts, is_short=is_short)
 
@@ -157,8 +162,13 @@ class Queries:
             return False
         if (context := session.context()).is_read_only:
             return True
-        shards = (planned.shards.get(name) for name in requirements_of(planned.plan).first_shards)
-        shard = next(filter(None, shards), None)
-        return shard is not None and await set_config.needs_a_transaction(
-            context, query.sql, args, shard
+        shards = _shards_of(planned)
+        return bool(shards) and await set_config.needs_a_transaction(
+            context, query.sql, args, shards[0]
         )
+
+
+def _shards_of(planned: Planned) -> list[Shard]:
+    """Those on which it starts."""
+    names = requirements_of(planned.plan).first_shards
+    return [planned.shards[name] for name in names if name in planned.shards]

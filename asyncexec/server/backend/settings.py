@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from asyncexec.errors import PlanError, suggest
+from asyncexec.errors import Error, PlanError, suggest
 from asyncexec.executor import Executor
 from asyncexec.server import replies
 from asyncexec.server.backend import startup
@@ -25,8 +26,7 @@ _AUTHORIZATION = "session_authorization"
 _WITHHELD = frozenset({APPLICATION, setting.SHARDS, ISOLATED, _DEFERRABLE})
 _DURATION = re.compile(r"(\d+)([a-z]*)")
 _SECONDS = {"": 0.001, "ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86_400}
-_UNPRINTABLE = re.compile(rb"[^ -~]")
-_MAX_NAME_BYTES = 63
+_PLAIN_NAME = re.compile(r"[ -~]{,63}")  # which a server takes as it is
 _MAX_SETTINGS = 1000
 _MAX_CHARS = 1 << 20  # of all their names and values, which travel with each statement
 
@@ -133,7 +133,8 @@ class ClientSettings:
             self._superuser = self._defaults.values["is_superuser"]
         else:
             context = self.session.context()._replace(block=None, settings=settings)
-            self._superuser = await self._defaults.is_superuser(context, who)
+            with suppress(Error):  # the statement that changed the role has succeeded
+                self._superuser = await self._defaults.is_superuser(context, who)
 
     def changes(self) -> Iterator[bytes]:
         """A ParameterStatus for each reported setting that the client does not know yet."""
@@ -154,12 +155,10 @@ class ClientSettings:
             self._set_encoding(value)
             return
         context = session.context()
-        if name == APPLICATION:
-            value = value and _UNPRINTABLE.sub(b"?", value.encode()[:_MAX_NAME_BYTES]).decode()
-        elif name == setting.SHARDS:
+        if name == setting.SHARDS:
             self._narrowed(value)
             value = await setting.checked(context, name, value)
-        else:
+        elif name != APPLICATION or not _PLAIN_NAME.fullmatch(value or ""):
             value = await self._defaults.checked(context._replace(only=self.only), name, value)
         if setting.can_be_kept(context, name):
             _check_size(session.settings, name, value)
