@@ -29,6 +29,7 @@ class StatementContext(NamedTuple):
     # Takes a name, a value and whether it is local, if the session keeps what a query sets.
     change_setting: Callable[[str, str | None, bool], None] | None = None
     notices: Notices | None = None
+    fetch_size: int | None = None  # unless the option gives one
 
     @property
     def shards(self) -> Shards:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from time import monotonic
 from types import MappingProxyType
 from typing import TypeVar
@@ -65,9 +66,12 @@ class Planning:
         evaluators: Mapping[str, Shard] = shards.outside
         if isinstance(evaluator, str) and evaluator in shards.by_name:
             evaluators = {evaluator: shards.by_name[evaluator]}
+        options = shards.options
+        if self.context.fetch_size is not None and options.fetch_size is None:
+            options = replace(options, fetch_size=self.context.fetch_size)
         return Environment(
             self.shards,
-            shards.options,
+            options,
             shards.tasks,
             evaluators,
             shards.store,

@@ -51,6 +51,7 @@ class ExecuteOptions(NamedTuple):
     first_row_only: bool = False
     data: Feed | None = None  # the rows of a COPY
     discloses: frozenset[str] = frozenset()  # withheld settings, which this statement may read
+    fetch_size: int | None = None  # unless the executor has one
 
 
 _DEFAULTS = ExecuteOptions()
@@ -248,6 +249,7 @@ class Session:
             self._partitions,
             None if self.shared and block is None else self.change_setting,
             self.notices,
+            options.fetch_size,
         )
 
     def _defaults(self, options: TransactionOptions) -> TransactionOptions:

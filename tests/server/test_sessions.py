@@ -12,7 +12,7 @@ from asyncexec.catalog.database import Database
 from asyncexec.planner import planner
 from tests.support.fleet import T
 from tests.support.raw_client import query, raw_client
-from tests.support.servers import eventually, spool_files
+from tests.support.servers import ENDLESS, eventually, spool_files
 
 MEDDLE = """CREATE FUNCTION meddle(writes bool) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
     PERFORM set_config('app.' || 'rest', 'x', false), pg_advisory_lock(7);
@@ -193,11 +193,25 @@ async def test_a_held_cursor_keeps_a_file_and_no_connection(connect, serve, clie
     await one.execute(
         "DECLARE c CURSOR WITH HOLD FOR SELECT repeat('x', 1000), generate_series(1, 9000)"
     )
-    assert not any(pool.in_use for pool in executor.stats().pools)
+    await eventually(lambda: not any(pool.in_use for pool in executor.stats().pools))
     assert len(spool_files()) == 1 and executor.session.state.shards.budget.used < 100_000
     assert (await one.fetchrow("FETCH ABSOLUTE 8999 c"))[1] == 8999
     one.terminate()
     await eventually(lambda: not spool_files())
+
+
+async def test_an_unread_result_keeps_nobody_waiting(connect, dsns, serve, client, server):
+    served = await serve(await connect(dsns[:1], pool_size=1))
+    one = await client(served)
+    async with one.transaction():
+        cursor = await one.cursor(ENDLESS)
+        for n in (1, 2):
+            assert (await cursor.fetchrow(), await one.fetchval("SELECT 7")) == ((n,), 7)
+    async with raw_client(served.dsn) as stalled:
+        stalled.writer.transport.pause_reading()
+        stalled.send(query("SELECT repeat('x', 10000) FROM generate_series(1, 4000)"))
+        await server.until_waiting(1, "ClientWrite")
+        assert await one.fetchval("SELECT 7") == 7
 
 
 @pytest.mark.clients

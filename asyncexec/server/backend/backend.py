@@ -23,6 +23,7 @@ from asyncexec.server.backend.answers import Answer, QueryAnswer
 from asyncexec.server.backend.defaults import Defaults
 from asyncexec.server.backend.interrupts import Interrupts
 from asyncexec.server.backend.named import ClientPortal, Prepared
+from asyncexec.server.backend.queries import AT_ONCE, FIRST_ROW, IN_TURNS
 from asyncexec.server.backend.reply import Reply, row_description
 from asyncexec.server.backend.runner import Report, Runner
 from asyncexec.server.backend.settings import ClientSettings
@@ -245,7 +246,8 @@ class Backend:
         # Its portal ends with the Sync that follows, so nobody can ask for a second row.
         is_short = max_rows == 1 and runner.session.block is None
         is_new = portal.answer is None
-        answer = portal.answer or await runner.run(prepared, portal.args, is_short=is_short)
+        reading = FIRST_ROW if is_short else IN_TURNS if max_rows else AT_ONCE
+        answer = portal.answer or await runner.run(prepared, portal.args, reading)
         if not isinstance(answer, Answer):
             if describes:
                 self._stream.send(replies.NO_DATA)
@@ -300,7 +302,7 @@ class Backend:
         """A query sees the rows as they were when it was bound, whatever runs before it is read."""
         action = portal.prepared.action
         if isinstance(action, Query) and not (action.may_write or action.is_personal):
-            answer = await self.runner.run(portal.prepared, portal.args)
+            answer = await self.runner.run(portal.prepared, portal.args, IN_TURNS)
             if isinstance(answer, QueryAnswer) and not answer.may_write:
                 portal.answer = answer
                 await (await self.runner.cursors.window_of(portal)).start()

@@ -7,7 +7,7 @@ from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.server.backend.actions import Declare, Fetch, Query
 from asyncexec.server.backend.answers import Answer
 from asyncexec.server.backend.named import ClientPortal, Portals, Prepared
-from asyncexec.server.backend.queries import Queries
+from asyncexec.server.backend.queries import IN_TURNS, Queries
 from asyncexec.server.backend.settings import ClientSettings
 from asyncexec.server.backend.transaction import Transaction
 from asyncexec.server.backend.window import FetchAnswer, Window
@@ -67,7 +67,7 @@ class Cursors:
                     message = "only the portal of a query can be read as a cursor"
                     raise UnsupportedError(message, sqlstate="0A000")
                 portal.answer = await self._queries.start(
-                    prepared.action, portal.args, prepared.check
+                    prepared.action, portal.args, prepared.check, IN_TURNS
                 )
             portal.window = Window(portal.answer, self._session.state.shards, scrolls=scrolls)
         return portal.window

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from asyncexec.errors import ShardUnavailable, UnsupportedError
+from asyncexec.errors import PlanError, ShardUnavailable, UnsupportedError
 from asyncexec.execution.requirements import requirements_of
 from asyncexec.planner.planning import Planned
 from asyncexec.postgres.metadata_query import Description
@@ -29,7 +29,11 @@ from asyncexec.topology.shard import Shard
 
 Check = Callable[[Planned], None]
 
-_PLAIN, _FIRST_ROW = ExecuteOptions(), ExecuteOptions(first_row_only=True)
+# How the rows of a statement will be read.
+AT_ONCE = ExecuteOptions()
+FIRST_ROW = ExecuteOptions(first_row_only=True)
+# Other statements then share a cursor's connection, without waiting for the rest of its rows.
+IN_TURNS = ExecuteOptions(fetch_size=1000)
 
 
 class _Describing(Planning):
@@ -73,20 +77,20 @@ class Queries:
         sql = self._schema.localise(query.sql, only)
         try:
             return await self._describe(sql, only, verified)
-        except (ShardUnavailable, UnsupportedError) as error:
+        except (ShardUnavailable, UnsupportedError, PlanError) as error:
             # Its arguments may yet leave it one shard, on which it can run.
             shards = self._session.state.view(only).values()
-            if "$" not in sql or len(shards) < 2:
+            is_a_mistake = isinstance(error, PlanError) and error.sqlstate is not None
+            if is_a_mistake or "$" not in sql or len(shards) < 2:
                 raise
             failed, doubts = error.shard, self._session.state.shards.health.doubts
         best = min(shards, key=lambda shard: (shard.name == failed, doubts(shard)))
         return await self._describe(sql, (best.name,), verified)
 
     async def start(
-        self, query: Query, args: Sequence[object], check: Check | None, *, is_short: bool = False
+        self, query: Query, args: Sequence[object], check: Check | None, options: ExecuteOptions
     ) -> Answer:
-        """Of a short one, only the first row is wanted."""
-        session, options = self._session, _FIRST_ROW if is_short else _PLAIN
+        session = self._session
         if query.is_personal:
             query = self._personalised(query)
             if (calls := calls_in(query.sql)) is not None:
@@ -97,19 +101,19 @@ class Queries:
         plan = await portal.look_ahead()
         if session.block is None and await self._needs_a_transaction(portal, query, args):
             self._transaction.begin(self._settings.only)
-            return await self.start(query, args, check, is_short=is_short)
+            return await self.start(query, args, check, options)
         if (planned := portal.planned) and planned.parsed.writes:
             if len(shards := _shards_of(planned)) > 1:
                 await expect_statement_triggers(session.context(), shards[0])
         interrupts = self._interrupts if session.block is None else None
-        return QueryAnswer(portal, plan, description, interrupts, is_short=is_short)
+        return QueryAnswer(portal, plan, description, interrupts, is_short=options.first_row_only)
 
     async def explain(
         self, query: Query, args: Sequence[object], options: ExplainOptions
     ) -> Answer:
         if options.analyze:  # it may write
             self._transaction.begin(self._settings.only)
-        portal, _ = await self._bind(self._personalised(query), args, _PLAIN)
+        portal, _ = await self._bind(self._personalised(query), args, AT_ONCE)
         rendered = await portal.explain(analyze=options.analyze, render=options.render)
         return HeldAnswer.of_texts(options.columns, options.rows(rendered), "EXPLAIN")
 

@@ -18,7 +18,7 @@ from asyncexec.server.backend.interrupts import Interrupts
 from asyncexec.server.backend.named import Portals, Prepared, Statements
 from asyncexec.server.backend.notices import Notifier
 from asyncexec.server.backend.own_state import OwnState
-from asyncexec.server.backend.queries import Queries
+from asyncexec.server.backend.queries import AT_ONCE, Queries
 from asyncexec.server.backend.settings import ClientSettings
 from asyncexec.server.backend.transaction import Transaction
 from asyncexec.server.copy import read_copy, run_copy
@@ -81,20 +81,20 @@ class Runner:
         return prepared.signature
 
     async def run(
-        self, prepared: Prepared, args: Sequence[object], *, is_short: bool = False
+        self, prepared: Prepared, args: Sequence[object], reading: ExecuteOptions = AT_ONCE
     ) -> Answer | str | None:
         """Gives its rows, or else its tag, which the empty query has not."""
         action, only = prepared.action, self.settings.only
         self.queries.locks.check_held()
         match action:
             case Query():
-                return await self.queries.start(action, args, prepared.check, is_short=is_short)
+                return await self.queries.start(action, args, prepared.check, reading)
             case Command():
                 return await self._obey(action)
             case Show():
                 return await self._show(action)
             case actions.Execute():
-                return await self.run(*await self._arguments(action), is_short=is_short)
+                return await self.run(*await self._arguments(action), reading)
             case actions.Fetch():
                 return await self.cursors.fetch(action)
             case actions.Explain(subject, options):
@@ -183,7 +183,7 @@ class Runner:
         if copy.writes:  # so that a cancel cannot meet a commit that it does not know of
             self.transaction.begin(only)
         await self._reach()
-        return await run_copy(copy, self.codec, self._stream, only, ExecuteOptions())
+        return await run_copy(copy, self.codec, self._stream, only, AT_ONCE)
 
     async def _obey(self, command: Command) -> str:
         if command.kind is CommandKind.TWO_PHASE:
@@ -208,7 +208,7 @@ class Runner:
             return HeldAnswer(Description((), batches[0].columns), batches, "SHOW")
         if (value := self.settings.shown(show.name)) is not None:
             return HeldAnswer.of_texts((Column(show.title, types.TEXT),), [value], "SHOW")
-        answer = await self.queries.start(Query(show.query()), (), None)
+        answer = await self.queries.start(Query(show.query()), (), None, AT_ONCE)
         if isinstance(answer, QueryAnswer):
             answer.command = "SHOW"
         return answer
