@@ -42,6 +42,7 @@ SUITES = (
     "files",
     "writes",
     "application",
+    "foreign_keys",
     "consistency",
     "export",
     "server",
