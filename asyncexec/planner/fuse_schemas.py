@@ -11,6 +11,7 @@ from asyncexec.planner.logical.relations import Scan
 from asyncexec.planner.logical.sources import WHOLE_ROW
 from asyncexec.planner.logical.type_names import can_be_sent, is_users
 from asyncexec.planner.switches import Feature
+from asyncexec.planner.tenants import is_shard_name
 from asyncexec.topology.shard import Shard
 from asyncexec.values.types import Columns, PgType
 
@@ -53,6 +54,10 @@ def fuse_schemas(
 
 def reads_one_plain_table(block: Block) -> bool:
     """Then the statement can run once, over the union of the tenants' tables."""
+    if any(map(is_shard_name, block.group_keys)) and any(
+        "agg_distinct" in c.fields for c in block.calls
+    ):
+        return False  # the server would sort the whole union, only to part the tenants again
     match block.items:
         case [Scan(source)] if WHOLE_ROW not in source.used and not block.subqueries:
             used = [

@@ -18,7 +18,7 @@ from asyncexec.planner.logical.relations import (
 )
 from asyncexec.planner.logical.sources import SHARD, CteName, TableSource
 from asyncexec.planner.logical.subqueries import CteScan, SubqueryScan, with_recursions_linked
-from asyncexec.planner.logical.tree import find, walk
+from asyncexec.planner.logical.tree import Expr, find, walk
 from asyncexec.planner.logical.writes import Insert, without_source
 
 
@@ -70,6 +70,12 @@ def require_a_tenant(bound: Bound, block: Block, shard: str) -> None:
                     "function that reads no tenant's table in trusted_functions.",
                 ),
             )
+
+
+def is_shard_name(node: Expr) -> bool:
+    """Whether it is a table's `_shard`."""
+    source, name = identity_of(node) or (None, "")
+    return isinstance(source, TableSource) and name == SHARD and SHARD not in source.names
 
 
 def has_tenants_rows(block: Block) -> bool:

@@ -19,6 +19,7 @@ from asyncexec.planner.logical.aggregates import (
 )
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.builders import aggregate, group_by, select_from
+from asyncexec.planner.logical.conditions import conjuncts
 from asyncexec.planner.logical.distribution import Distribution
 from asyncexec.planner.logical.expressions import (
     Call,
@@ -51,6 +52,7 @@ from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.logical.tree import Expr, TreeNode, signature, transform
 from asyncexec.planner.logical.type_names import is_users
 from asyncexec.planner.optimizer import Split
+from asyncexec.planner.tenants import is_shard_name
 from asyncexec.values.types import FLOATS, INTEGERS, NUMERICS, Kind, PgType
 
 _SKIP_NULLS = SELF_MERGING | SPREADS | PAIRS | {"count", "regr_count", "sum", "avg", "string_agg"}
@@ -221,7 +223,7 @@ class _Splitter(Outputs):
             return transform(counts, self.combined)
         ignores_repeats = function in SELF_MERGING and function != "bit_xor"
         if "agg_distinct" in fields and self._adds_counts:
-            return self._count(call)
+            return self._count(self._within_shards(call))
         if "agg_distinct" in fields and not ignores_repeats:
             return self._of_distinct_values(call)
         if function in (*PAIRS, "regr_count") and "agg_order" not in fields:
@@ -255,6 +257,16 @@ class _Splitter(Outputs):
 
     def _count(self, partial: Expr) -> Expr:
         return expression("coalesce($1, 0)", self._total(partial, narrow=True))
+
+    def _within_shards(self, call: Call) -> Call:
+        """A server counts `a` for each `_shard` much faster than pairs of the two."""
+        fields, tests = counted_fields(call), conjuncts(call.fields.get("agg_filter"))
+        if len(fields) != 2 or not is_shard_name(fields[1]):
+            return call
+        if signature(expression("$1 IS NOT NULL", fields[0])) not in map(signature, tests):
+            return call  # a pair with a NULL is counted too
+        self._group_by(fields[1])
+        return replace(call, fields=call.fields | {"args": [fields[0]]})
 
     def _finished(self, function: str, *state: Expr, exact: bool = False) -> Expr:
         columns = [input_column(self.position(each)) for each in state]
