@@ -64,6 +64,8 @@ class ExecutorState:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closing: asyncio.Task[None] | None = None
         self.undiscovered = bool(shards.options.discover)
+        # No two of these are one database and schema. No migration changes that.
+        self.distinct_shards: frozenset[Shard] = frozenset()
 
     def check_usable(self) -> None:
         if self.closing is not None:
@@ -95,6 +97,7 @@ class ExecutorState:
         self.check_usable()
         connecting, reachability = self.undiscovered, Reachability()
         since = monotonic()
+        self.distinct_shards = frozenset()
         self.shards.store.forget()
         self.planner.cross_checks.forget()
         self.follow_the_catalog()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from asyncexec.catalog.declarations import check_distinct
 from asyncexec.errors import Error, Option, Phrase, PlanError, QueryTimeout
@@ -87,11 +87,7 @@ class Each:
                 if is_non_atomic or context.partial:
                     patience = deadline.remaining / 3 if deadline else options.connect_timeout
                 if writes:
-                    several = len({shard.pool for shard in shards.values()}) > 1
-                    catalog = await catalog_of(
-                        context, shards.values() if several else (), patience
-                    )
-                    check_distinct(catalog, shards.values(), each=True)
+                    await self._check_distinct(shards.values(), patience)
                 script = await Script.of(self._statements, self._args, shards, context, patience)
                 audits = is_needed(context.shards) and not self._maintains
                 if audits and not writes:
@@ -118,6 +114,17 @@ class Each:
         if migrates or "setval" in cause.code.called:
             query.on_end(self._follow_the_catalog)
         return query
+
+    async def _check_distinct(self, shards: Collection[Shard], patience: float | None) -> None:
+        """Once, or each statement of a migration would have every catalog read again."""
+        context = self._context
+        if context.state.distinct_shards.issuperset(shards):
+            return
+        several = len({shard.pool for shard in shards}) > 1
+        catalog = await catalog_of(context, shards if several else (), patience)
+        check_distinct(catalog, shards, each=True)
+        if several and all(catalog.database(shard).knows(()) for shard in shards):
+            context.state.distinct_shards = frozenset(shards)
 
     def _follow_the_catalog(self, _: object = None) -> None:
         if self._context.block is None:

@@ -11,6 +11,7 @@ from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
 from django.db.models import Count, F, Max, OuterRef, Q, Subquery, Sum, Window
 from django.db.models.functions import Rank, TruncYear
+from django.utils.timezone import now
 from psycopg.conninfo import conninfo_to_dict
 
 
@@ -37,6 +38,10 @@ def forwards():
     call_command("migrate", check_unapplied=True, verbosity=0)
     print(sorted(connection.introspection.table_names()))
     print(apps.get_model("auth.Permission").objects.count())
+
+
+def only_the_store():
+    call_command("migrate", "store", verbosity=0)
 
 
 def backwards():
@@ -71,7 +76,7 @@ def trade():
         apps.get_model(name).objects
         for name in ("store.Customer", "store.Purchase", "store.Tag", "auth.User")
     )
-    user, (tag, _) = users.create_user("bo"), tags.get_or_create(name="gift")
+    user, (tag, _) = users.create_user("bo", last_login=now()), tags.get_or_create(name="gift")
     with transaction.atomic():
         for number in range(6):
             customer = customers.create(email=f"c{number}@x.org", user=user, profile={"n": number})

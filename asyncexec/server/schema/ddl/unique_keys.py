@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncexec.catalog.sequences.survey import has_own_keys
-from asyncexec.errors import DataError, Error, UnsupportedError
+from asyncexec.errors import DataError, Error
 from asyncexec.runtime.tasks import together
 from asyncexec.server.schema.ddl.definitions import Definition
 from asyncexec.server.schema.ddl.targets import Targets
 from asyncexec.session.context import StatementContext
 from asyncexec.session.preflight import ask
 from asyncexec.sql.quote import identifier, qualified
-from asyncexec.sql.tree import strings, walk
+from asyncexec.sql.tree import walk
 from asyncexec.topology.shard import Shard
 from asyncexec.values.batch import Batch
 
-_SERIALS = frozenset("serial bigserial smallserial serial2 serial4 serial8".split())
+_MAY_ADD_A_KEY = frozenset({"CONSTR_PRIMARY", "CONSTR_UNIQUE", "AT_AlterColumnType"})
 # Whether the table may have rows, and its unique indexes.
 _BEFORE = """
 SELECT pg_catalog.json_build_array(
@@ -93,17 +93,10 @@ class NewKeys(NamedTuple):
     async def before(
         cls, context: StatementContext, definition: Definition, targets: Targets
     ) -> NewKeys | None:
-        """None if each shard's own check is enough. Refuses to number the rows that there are."""
-        nodes = [*walk(definition.fields.get("cmds"))]
-        traits = {fields.get("contype") or fields.get("subtype") for _, fields in nodes}
-        types = (f["typeName"]["names"] for k, f in nodes if k == "ColumnDef" and "typeName" in f)
-        numbers = "AT_AddColumn" in traits and (
-            "CONSTR_IDENTITY" in traits
-            or any(strings(names)[-1] in _SERIALS for names in types)
-            or any(strings(f["funcname"])[-1] == "nextval" for k, f in nodes if k == "FuncCall")
-        )
-        may_add = traits & {"CONSTR_PRIMARY", "CONSTR_UNIQUE", "AT_AlterColumnType"}
-        if not (numbers or may_add or definition.fields.get("unique")) or len(targets.shards) < 2:
+        """None if each shard's own check is enough."""
+        commands = walk(definition.fields.get("cmds"))
+        traits = {fields.get("contype") or fields.get("subtype") for _, fields in commands}
+        if not (traits & _MAY_ADD_A_KEY or definition.fields.get("unique")):
             return None
         [subject] = definition.subjects
         options = context.options
@@ -111,21 +104,14 @@ class NewKeys(NamedTuple):
         is_placed = any(subject.name in placement.keys for placement in options.placements)
         if subject.name in replicated or has_own_keys(context.shards, options, placed=is_placed):
             return None
-        if is_placed and context.block is not None and not numbers:
-            return None  # the audit checks its new keys
+        if len(targets.shards) < 2 or (is_placed and context.block is not None):
+            return None  # the audit checks a placed table's new keys
         table = ".".join(map(identifier, filter(None, [subject.schema, subject.name])))
         answers = await together(
             ask(context, shard, _BEFORE, [table], own_path=True) for shard in targets.shards
         )
         if sum(has_rows for [(has_rows, _)] in answers) < 2:
             return None
-        if numbers:
-            raise UnsupportedError(
-                f'each shard would number its own rows of "{subject.name}", and so repeat numbers',
-                sqlstate="0A000",
-                hint="Add a plain column, fill it with an UPDATE that calls nextval, "
-                "and then give it its default.",
-            )
         return cls(table, targets.shards[0], answers[0][0][1])
 
     async def after(self, context: StatementContext) -> list[Key]:
