@@ -1,5 +1,7 @@
 """DDL through the server, beside the same on one PostgreSQL."""
 
+import asyncio
+
 import asyncpg
 import pyarrow as pa
 import pytest
@@ -11,7 +13,11 @@ TENANTS = """
 CREATE SCHEMA t_a CREATE TABLE users (id int); CREATE SCHEMA t_b CREATE TABLE users (id int);
 CREATE TABLE plans (id int); CREATE TYPE mood AS ENUM ('sad');
 """
-MIGRATION = """
+FILLED = """
+CREATE TABLE t (k int PRIMARY KEY, a int, b int); CREATE TABLE kinds (id int PRIMARY KEY)
+INSERT INTO t SELECT g, g, 100 FROM generate_series(1, 8) g
+"""
+IN_TRANSACTIONS = """
 DROP TABLE IF EXISTS nothing
 DROP TABLE nothing
 CREATE TABLE IF NOT EXISTS t ()
@@ -35,6 +41,11 @@ SELECT body FROM notes ORDER BY 1
 LOCK t
 CREATE TABLE gone (); SELECT 1 / 0
 SELECT to_regclass('gone')
+DO $$ BEGIN RAISE NOTICE 'once'; END $$
+CREATE INDEX CONCURRENTLY ON t (b)
+CREATE TABLE sums AS SELECT sum(a) FROM t
+"""
+OF_EVERY_KIND = """
 ALTER TABLE t ADD CHECK (k <> 5)
 INSERT INTO t VALUES (9, 1, 9)
 ALTER TABLE t ADD UNIQUE (a)
@@ -50,13 +61,17 @@ CREATE TABLE IF NOT EXISTS totals AS SELECT 1
 SELECT k INTO few FROM t UNION SELECT 0 ORDER BY 1 LIMIT 3
 SELECT (SELECT sum(k) FROM few), * FROM totals ORDER BY 2
 CREATE MATERIALIZED VIEW odd AS SELECT k FROM t WHERE k % 2 = 1
+CREATE TABLE parts (k int) PARTITION BY RANGE (k)
+CREATE TABLE part PARTITION OF parts FOR VALUES FROM (0) TO (9)
+ALTER TABLE parts DETACH PARTITION part CONCURRENTLY
+DO $$ BEGIN UPDATE few SET k = k + 1; COMMIT; END $$
 CREATE VIEW highest AS SELECT max(k) FROM t
 DELETE FROM t WHERE k = 1
 REFRESH MATERIALIZED VIEW odd
 SELECT count(*), (TABLE highest) FROM odd
 CREATE FUNCTION twice(int) RETURNS int IMMUTABLE RETURN 2 * $1
 ALTER FUNCTION twice(int) RENAME TO doubled
-DO $$ BEGIN RAISE NOTICE 'once'; ALTER TABLE few ADD n int; UPDATE few SET n = 1; END $$
+DO $$ BEGIN ALTER TABLE few ADD n int; UPDATE few SET n = 1; END $$
 SELECT sum(doubled(n)) FROM few
 CREATE ROLE ddl_reader; GRANT pg_monitor TO ddl_reader; DROP ROLE ddl_reader
 GRANT SELECT ON t, kinds TO PUBLIC
@@ -64,12 +79,12 @@ COMMENT ON COLUMN public.t.a IS 'any'
 CREATE SCHEMA aside CREATE TABLE log (n int)
 INSERT INTO aside.log VALUES (1)
 DROP SCHEMA aside CASCADE
-TRUNCATE notes, kinds RESTART IDENTITY
+TRUNCATE t, kinds RESTART IDENTITY
 BEGIN READ ONLY; DROP TABLE few
 ROLLBACK
 DROP TABLE few, totals
 SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1
-""".strip().split("\n")
+"""
 REFUSED = """
 CREATE TEMPORARY TABLE new (n int)
 CREATE TABLE pg_temp.new AS SELECT 1
@@ -103,10 +118,17 @@ async def outcomes(connection, statements):
     return "\n".join(seen)
 
 
-async def test_a_migration_has_one_servers_outcome(fleet, serve, session):
-    shop = await fleet(T + FIXED, replicated=["kinds"])
+@pytest.mark.parametrize(
+    "script",
+    [IN_TRANSACTIONS, pytest.param(OF_EVERY_KIND, marks=pytest.mark.clients)],
+    ids=["in transactions", "of every kind"],
+)
+async def test_a_migration_has_one_servers_outcome(pair, serve, session, script):
+    placements = [{"keys": {"t": "k", "parts": "k"}, "method": "modulo"}]
+    shop = await pair(placements=placements, replicated=["kinds"])
+    statements = [*filter(None, (FILLED + script).split("\n"))]
     client = await session((await serve(shop.executor)).dsn)
-    ours, theirs = [await outcomes(one, MIGRATION) for one in (client, shop.oracle)]
+    ours, theirs = [await outcomes(one, statements) for one in (client, shop.oracle)]
     assert ours == theirs
     definitions = """SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' UNION ALL
         SELECT conname FROM pg_constraint WHERE connamespace = 'public'::regnamespace ORDER BY 1"""
@@ -114,6 +136,7 @@ async def test_a_migration_has_one_servers_outcome(fleet, serve, session):
         assert await shard.fetch(definitions) == await shop.oracle.fetch(definitions)
 
 
+@pytest.mark.clients
 async def test_what_has_no_such_outcome_is_refused(fleet, serve, session):
     spread = "CREATE TABLE spread AS TABLE t;"
     shop = await fleet(T + FIXED + spread, replicated=["kinds"], files={"f": pa.table({"n": [4]})})
@@ -140,6 +163,8 @@ async def test_another_executor_sees_the_change(fleet, connect, serve, session):
     assert await reader.fetchval("SELECT sum(a) FROM t") == 36
     with pytest.raises(asyncpg.ReadOnlySQLTransactionError):
         await reader.execute("DROP TABLE t")
+    with pytest.raises(asyncpg.FeatureNotSupportedError):
+        await client.execute("CREATE TEMPORARY TABLE u ()")
     await client.execute("ALTER TABLE t RENAME a TO c; CREATE TABLE u AS SELECT max(c) FROM t")
     assert tuple(await reader.fetchrow("SELECT sum(c), (TABLE u) FROM t")) == (36, 8)
 
@@ -163,3 +188,18 @@ async def test_what_tenants_share_is_changed_once(new_database, connect, serve, 
     assert await database.fetchval("SELECT 'public.hstore'::regtype::text") == "hstore"
     with pytest.raises(asyncpg.FeatureNotSupportedError):
         await client.execute("INSERT INTO users VALUES (1)")
+
+
+@pytest.mark.clients
+async def test_statements_that_want_one_table_queue(fleet, serve, session):
+    dsn = (await serve((await fleet()).executor)).dsn
+
+    async def migrate(number):
+        client = await session(dsn)
+        for step in range(4):
+            await client.execute(f"ALTER TABLE t ADD c{number}_{step} int")
+            await client.execute("BEGIN; LOCK t; UPDATE t SET b = b + 1; COMMIT")
+
+    await asyncio.gather(*map(migrate, range(3)))
+    row = await (await session(dsn)).fetchrow("SELECT * FROM t WHERE k = 1")
+    assert (len(row), row["b"]) == (15, 112)

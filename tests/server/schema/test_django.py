@@ -19,8 +19,8 @@ def django(dsn, *steps):
     return run(sys.executable, "-m", "tests.support.django_site", dsn, *steps)
 
 
-async def test_a_site_migrates_and_trades(fleet, serve):
-    shop = await fleet("", **PLACED)
+async def test_a_site_migrates_and_trades(pair, serve):
+    shop = await pair(**PLACED)
     output = await django((await serve(shop.executor)).dsn, "only_the_store", "trade")
     assert "23505 store_customer_email" in output
     assert "[('c5@x.org', 2, Decimal('19.50')), ('c4@x.org', 2, Decimal('18.00'))," in output
@@ -29,7 +29,7 @@ async def test_a_site_migrates_and_trades(fleet, serve):
         *[await shard.fetchrow(counts) for shard in shop.shards], strict=True
     )
     assert sum(purchases) == 18 and all(purchases)
-    assert migrations == (6, 0, 0)
+    assert migrations == (6, 0)
 
 
 @pytest.mark.clients

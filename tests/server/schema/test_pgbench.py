@@ -29,8 +29,8 @@ async def run_and_add_up(shop, dsn, modes, clients, transactions):
     assert count == len(modes) * clients * transactions
 
 
-async def test_balances_add_up(fleet, serve):
-    shop = await fleet("", placements=by_modulo(BY_ID))
+async def test_balances_add_up(pair, serve):
+    shop = await pair(placements=by_modulo(BY_ID))
     dsn = (await serve(shop.executor)).dsn
     await run("pgbench", "-i", "-q", dsn)
     await run_and_add_up(shop, dsn, ["simple", "extended", "prepared"], 3, 2)

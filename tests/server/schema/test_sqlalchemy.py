@@ -86,8 +86,8 @@ def everything(dsn):
         engine.dispose()
 
 
-async def test_an_application_sees_one_server(fleet, serve, shop_dsns):
-    shop = await fleet("", placements=[{"keys": {"accounts": "id"}, "method": "modulo"}])
+async def test_an_application_sees_one_server(pair, serve, shop_dsns):
+    shop = await pair(placements=[{"keys": {"accounts": "id"}, "method": "modulo"}])
     ours = await asyncio.to_thread(everything, (await serve(shop.executor)).dsn)
     assert ours == await asyncio.to_thread(everything, shop_dsns[0])
     assert ("23505", "accounts_name_key") in ours
