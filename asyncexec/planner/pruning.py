@@ -65,7 +65,7 @@ class Pruner:
 
     def kept(self, args: Sequence[object]) -> tuple[Kept, ...]:
         """For each table in order."""
-        return tuple(test and test(args) for test in self._tests)
+        return tuple([test and test(args) for test in self._tests])
 
     def _for_tenant(self, source: TableSource) -> Test | None:
         """All tables of a query run in the same tenants, which its outermost WHERE chooses."""

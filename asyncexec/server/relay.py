@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 from weakref import ref
 
 from asyncexec.errors import Error, QueryTimeout
 from asyncexec.nodes.arguments import Arg
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.select import Select
+from asyncexec.planner.planner import Planner
 from asyncexec.planner.planning import Planned
 from asyncexec.planner.shard_resolver import Attempt
 from asyncexec.postgres.codec import parameters
@@ -46,7 +47,8 @@ _ENDINGS = {
 }
 
 
-class Route(NamedTuple):
+@dataclass(slots=True)
+class Route:
     """How one plan is relayed for one client."""
 
     plan: ref[Select]
@@ -54,6 +56,7 @@ class Route(NamedTuple):
     args: Sequence[Arg]
     signature: Signature
     has_common_types: bool  # whose binary form is the same on every shard
+    checked_for: Prepared | None = None  # whose columns are known to be its own
 
 
 class Relay:
@@ -66,6 +69,7 @@ class Relay:
         self._settings: SessionSettings | None = None  # under which both were learnt
         self._only: tuple[str, ...] | None = None
         self._attempt = Attempt()
+        self._planner: ref[Planner] | None = None  # which the executor may drop
         self._running: Borrower | None = None
         self._request = self._opening = b""
         self._plan_id = 0
@@ -137,7 +141,9 @@ class Relay:
         (route, planned, args), formats = found, bind.result_formats
         if any(formats) and not route.has_common_types:
             return False
-        known.check(planned)
+        if route.checked_for is not known:
+            known.check(planned)
+            route.checked_for = known
         if prepared:
             statements.add("", prepared)
         self._backend.sql, (describes, execute) = known.sql, ending
@@ -147,9 +153,8 @@ class Relay:
     def _route_of(
         self, sql: str, given: Sequence[object]
     ) -> tuple[Route, Planned, Sequence[object]] | None:
-        session = self._runner.session
-        planner = session.state.planner_for(session.settings)
-        if (call := planner.find(sql, given, self._only, self._attempt)) is None:
+        planner = self._planner and self._planner()
+        if not planner or (call := planner.find(sql, given, self._only, self._attempt)) is None:
             return None
         planned = call.planned
         self._plan_id = id(plan := planned.watchful_plan)
@@ -157,10 +162,11 @@ class Relay:
         return (route, planned, call.args) if route and route.plan() is plan else None
 
     def _send(self, route: Route, args: Sequence[object], formats: bytes, execute: bytes) -> bool:
-        values = [
-            None if (text := parameters.write(args[n - 1], of, n)) is None else text.encode()
-            for n, of in ((arg.number, arg.type) for arg in route.args)
-        ]
+        values = []
+        for arg in route.args:
+            if type(value := args[arg.number - 1]) is not str:
+                value = parameters.write(value, arg.type, arg.number)
+            values.append(None if value is None else value.encode())
         self._running = route.lookup.start(values, formats, execute, self._finish)
         return self._running is not None
 
@@ -178,6 +184,7 @@ class Relay:
             return
         plan = planned.watchful_plan
         self._adopt(session.settings)
+        self._planner = ref(session.state.planner_for(session.settings))
         if (scan := _only_scan(planned)) is None or not self._has_time():
             return
         for kept in (self._routes, self._unnamed):

@@ -1,15 +1,20 @@
 """Reads the messages that a client sends. None of their contents can be trusted."""
 
 import struct
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 from asyncexec.errors import DataError, Error
+
+T = TypeVar("T")
 
 QUERY, PARSE, BIND, DESCRIBE, EXECUTE, CLOSE, FLUSH, SYNC, TERMINATE = b"QPBDECHSX"
 FUNCTION_CALL, PASSWORD, COPY_DATA, COPY_DONE, COPY_FAIL = b"Fpdcf"
 STATEMENT, PORTAL = b"SP"  # what Describe and Close are about
 
 _INT16, _INT32 = struct.Struct("!H"), struct.Struct("!i")
+_MAX_KEPT_BYTES = 200
 
 
 class ProtocolViolation(Error):
@@ -59,7 +64,7 @@ class Fields:
     def take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
         if size < 0 or self._at > len(self._body):
-            raise ProtocolViolation("insufficient data left in message")
+            raise _too_short()
         return self._body[start : self._at]
 
     def count(self) -> int:
@@ -110,18 +115,49 @@ def read_parse(body: bytes) -> Parse:
 
 
 def read_bind(body: bytes) -> Bind:
-    fields = Fields(body)
+    """All but its values are the same from one run of a statement to the next."""
+    try:
+        at = body.index(0, body.index(0) + 1) + 1
+        at += 4 + 2 * int.from_bytes(body[at : at + 2])
+        portal, statement, in_binary = _bind_head(body[:at])
+        values: list[bytes | None] = []
+        for _ in in_binary:
+            (size,) = _INT32.unpack_from(body, at)
+            start, at = at + 4, at + 4 + (0 if size == -1 else size)
+            if not start <= at <= len(body):
+                raise _too_short()
+            values.append(None if size == -1 else body[start:at])
+    except (ValueError, struct.error):
+        raise _too_short() from None
+    return Bind(portal, statement, values, in_binary, _bind_tail(body[at:]))
+
+
+def _kept_if_short(read: Callable[[bytes], T]) -> Callable[[bytes], T]:
+    kept = lru_cache(maxsize=256)(read)
+    return lambda part: kept(part) if len(part) <= _MAX_KEPT_BYTES else read(part)
+
+
+@_kept_if_short
+def _bind_head(part: bytes) -> tuple[str, str, tuple[bool, ...]]:
+    fields = Fields(part)
     portal, statement, formats = fields.text(), fields.text(), fields.formats()
-    values = [fields.value() for _ in range(fields.count())]
-    if len(formats) <= 1:
-        formats = (formats or (False,)) * len(values)
-    elif len(formats) != len(values):
-        raise ProtocolViolation(
-            f"bind message has {len(formats)} parameter formats but {len(values)} parameters"
-        )
-    result_formats = fields.formats()
+    count = fields.count()
+    if len(formats) > 1 and len(formats) != count:
+        message = f"bind message has {len(formats)} parameter formats but {count} parameters"
+        raise ProtocolViolation(message)
+    return portal, statement, formats if len(formats) > 1 else (formats or (False,)) * count
+
+
+@_kept_if_short
+def _bind_tail(part: bytes) -> tuple[bool, ...]:
+    fields = Fields(part)
+    formats = fields.formats()
     fields.end()
-    return Bind(portal, statement, values, formats, result_formats)
+    return formats
+
+
+def _too_short() -> ProtocolViolation:
+    return ProtocolViolation("insufficient data left in message")
 
 
 def read_execute(body: bytes) -> Execute:

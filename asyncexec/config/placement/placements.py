@@ -125,6 +125,8 @@ class Locator:
 
     def shards_with(self, key: Any) -> set[str]:
         """Those that may hold it."""
+        if not isinstance(key, str):
+            return self._owners_in(UTF8, key)
         return set().union(*(self._owners_in(e, key) for e in self._possible_encodings(key)))
 
     def shard_for(self, key: Any) -> str | None:

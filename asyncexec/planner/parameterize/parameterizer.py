@@ -59,14 +59,10 @@ class Parameterizer:
         return await plan_text(sql, args)
 
     def find(self, sql: str, args: Sequence[object], find_text: FindText) -> PlannedCall | None:
-        """By its shape, if that has a plan."""
+        """By its shape, if that has a plan. No value is marked as lifted."""
         instance = self._shapes.instance(sql, len(args))
         call = instance and find_text(instance.sql, [*args, *instance.values])
-        if not (instance and call and instance.confirm(call.planned.parameters)):
-            return None
-        if instance.suits_a_generic_plan(call.primary_key):
-            return call
-        return call._replace(args=[*args, *map(Lifted, instance.values)])
+        return call if instance and call and instance.confirm(call.planned.parameters) else None
 
     async def _plan_with_arrays(self, lists: ListStatement, plan: PlanText) -> PlannedCall | None:
         """A server first tells the type of each list, from a trial that has a sample of it."""
