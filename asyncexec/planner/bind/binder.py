@@ -21,7 +21,6 @@ from asyncexec.planner.logical.operators import Lock
 from asyncexec.planner.logical.relations import FunctionScan, Leaf
 from asyncexec.planner.logical.sources import SHARD, Aliases
 from asyncexec.planner.logical.tree import contains, find
-from asyncexec.planner.logical.writes import writes_in
 from asyncexec.sql import tree
 from asyncexec.sql.relations import written_references
 from asyncexec.sql.tree import Tree, unwrap
@@ -58,9 +57,7 @@ def bind(
     binder.user_calls.moves = moves_calls
     binder.mentions_shard = any(fields.get("sval") == SHARD for _, fields in tree.walk(statement))
     bound.block = binder.statement(*unwrap(statement), {})
-    if (writes := writes_in(bound.block)) != [bound.block]:
-        for write in writes:
-            note_inserted_keys(write)
+    note_inserted_keys(bound.block)
     bound.names_one_shard = caller is None and _names_one_shard(bound, shards)
     for source in bound.tables if bound.names_one_shard else ():
         if source.is_implied:  # its function runs there, wherever its rows lie

@@ -30,6 +30,7 @@ from asyncexec.planner.logical.writes import (
     is_default,
     key_changes,
     write_of,
+    writes_in,
 )
 from asyncexec.sql import names, tree
 from asyncexec.sql.tree import Tree, strings, target, without
@@ -83,13 +84,14 @@ def bind_write(binder: Binder, kind: str, fields: Tree, outer: Ctes) -> Block:
     return _with_arrivals(binder, block, fields["relation"])
 
 
-def note_inserted_keys(block: Block) -> None:
-    """For an INSERT that is one part of a statement, which may then need only one shard."""
-    if insert := block.find(Insert):
+def note_inserted_keys(statement: Block) -> None:
+    """For an INSERT that gains by needing one shard: it is one of several parts, or is ordered."""
+    writes = writes_in(statement)
+    for insert in filter(None, (write.find(Insert) for write in writes)):
         insert.target.read_whole = True
-        if not (keys := inserted_keys(insert)):
-            return
-        insert.target.conditions.append(_is_among(insert.target, insert.target.table.key, keys))
+        gains = writes != [statement] or (insert.source and insert.source.order)
+        if gains and (keys := inserted_keys(insert)):
+            insert.target.conditions.append(_is_among(insert.target, insert.target.table.key, keys))
 
 
 def _column(binder: Binder, target: Tree, space: Namespace) -> WrittenColumn:

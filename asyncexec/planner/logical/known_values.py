@@ -19,6 +19,9 @@ def known_values(block: Block, value: Expr | None, keyed: TableSource) -> list[E
     """
     if value is not None and _is_constant(value):
         return [value]
+    if cast := fields_of(value, "TypeCast"):
+        values = known_values(block, cast["arg"], keyed)
+        return values and [{"TypeCast": cast | {"arg": each}} for each in values]
     term = identity_of(value)
     if term is None or any(join.kind != "inner" for join in find(block.items, Join)):
         return None

@@ -48,7 +48,7 @@ async def distribute(
     given = [n for n in range(len(names)) if n not in rows.default and n != shard_column]
     listed = write.columns or write.into(names).columns
 
-    risk = await keys_at_risk(context, block, [names[n] for n in given])
+    risk = await keys_at_risk(context, block, [names[n] for n in given if n not in rows.fresh])
 
     def values_of(item: Leaf) -> list[Expr]:
         values: list[Expr] = [*columns_of(item.source)[: len(columns)]]

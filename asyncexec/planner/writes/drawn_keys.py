@@ -19,7 +19,7 @@ from asyncexec.planner.logical.builders import (
     table_columns,
     values_block,
 )
-from asyncexec.planner.logical.expressions import NULL, Call
+from asyncexec.planner.logical.expressions import NULL, Call, terms_in
 from asyncexec.planner.logical.inserts import DEFAULT
 from asyncexec.planner.logical.operators import Project
 from asyncexec.planner.logical.plan import numbered
@@ -27,7 +27,7 @@ from asyncexec.planner.logical.tree import Expr, transform
 from asyncexec.planner.logical.type_names import cast
 from asyncexec.planner.logical.write_subplans import DrawnKeys
 from asyncexec.planner.logical.writes import Copy, Insert, WrittenColumn, insert_of, is_default
-from asyncexec.planner.sequences import has_hand_made_lanes, names_sequence
+from asyncexec.planner.sequences import has_hand_made_lanes, may_overlap, names_sequence
 from asyncexec.planner.sqlgen.defaults import default_value, with_outputs
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.following import defaulted_foreign_key
@@ -48,6 +48,7 @@ class KeyDefault:
     key: str
     by_shard: Mapping[str, str]  # the default's SQL, on each shard that computes it
     ignored: tuple[int, ...]  # the identity columns, whose values OVERRIDING USER VALUE ignores
+    is_fresh: bool = False  # every row gets a value that no other shard has
 
     def applied(self, context: Context, rows: NewRows) -> NewRows:
         """The key's column is filled in, or added if it is the last and `rows` lack it."""
@@ -71,7 +72,8 @@ class KeyDefault:
             columns=numbered([*columns[:at], key, *columns[at + 1 :]]),
         )
         default = {*rows.default, *self.ignored} - {at}
-        return NewRows(subplan, sorted(default), [n for n in rows.partly_default if n != at])
+        partly = [n for n in rows.partly_default if n != at]
+        return NewRows(subplan, sorted(default), partly, (*rows.fresh, *[at] * self.is_fresh))
 
 
 def key_default(context: Context, block: Block) -> KeyDefault | None:
@@ -107,6 +109,30 @@ def key_default(context: Context, block: Block) -> KeyDefault | None:
                 s: r.inserts.defaults.get(key, default).sql for r, s in table.holders.items()
             }
     return KeyDefault(block, key, by_shard, (*ignored,))
+
+
+def ordered_id(context: Context, block: Block) -> KeyDefault | None:
+    """The serial id that an INSERT with an ORDER BY returns, if its rows go to several shards.
+
+    SQLAlchemy sorts the returned rows by it, to tell which is which. So one lane gives them all.
+    """
+    insert = insert_of(block)
+    table, is_ordered = insert.target.table, insert.source and insert.source.order
+    if not is_ordered or len(table.holders) < 2 or insert.override == _USER_VALUE:
+        return None
+    if table.replicated or not may_overlap(context.catalog):
+        return None
+    relation, shard = next(iter(table.holders.items()))
+    returned = {name for source, name in terms_in(block.outputs) if source is insert.target}
+    ids = (n for n in relation.inserts.defaults if n in returned and n not in insert.given)
+    ids = (name for name in ids if default_sequence(relation.inserts.defaults[name].sql))
+    name = max(ids, key=lambda name: table.columns[name].in_primary_key, default=None)
+    if name is None or not (default := relation.inserts.defaults[name]).may_insert:
+        return None
+    insert = _listing(insert, name)
+    if default.is_identity:
+        insert = replace(insert, override=_SYSTEM_VALUE)
+    return KeyDefault(block.with_(insert), name, {shard: default.sql}, (), is_fresh=True)
 
 
 def _listing(insert: Insert, key: str) -> Insert:

@@ -19,7 +19,7 @@ from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.writes.change import with_all_it_reads
 from asyncexec.planner.writes.dispatch import dispatch
 from asyncexec.planner.writes.distribute import distribute
-from asyncexec.planner.writes.drawn_keys import key_default
+from asyncexec.planner.writes.drawn_keys import key_default, ordered_id
 from asyncexec.planner.writes.following import following, located, shards_of_parents
 from asyncexec.planner.writes.new_rows import plan_rows, source_of_rows, with_column_list
 from asyncexec.planner.writes.replicated import to_every_copy
@@ -32,8 +32,11 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
     if scan.table.files is not None:  # which are neither read nor written
         block = block.reading([replace(scan, part="shards")])
     block = await with_column_list(context, block)
-    if drawn := key_default(context, block):
-        block = drawn.block
+    drawn = []
+    for find_default in (key_default, ordered_id):
+        if default := find_default(context, block):
+            drawn.append(default)
+            block = default.block
     insert, table = insert_of(block), scan.table
     follows = following(context, insert)
     names = [*insert.given, SHARD] if follows else insert.given
@@ -46,7 +49,8 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
     if context.isolated and router and len(table.holders) > 1:
         _refuse_tenants_functions(context, source)
     rows = await plan_rows(block, source, optimizer)
-    rows = drawn.applied(context, rows) if drawn else rows
+    for default in drawn:
+        rows = default.applied(context, rows)
     rows = located(rows, follows) if follows else rows
     rest = await with_all_it_reads(without_unused_ctes(without_source(block)), optimizer)
     return await distribute(context, rest, names, rows, router)

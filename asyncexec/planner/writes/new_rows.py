@@ -45,6 +45,7 @@ class NewRows(NamedTuple):
     subplan: Subplan
     default: Sequence[int] = ()  # in every row
     partly_default: Sequence[int] = ()
+    fresh: Sequence[int] = ()  # drawn from a lane, so no other shard has them
 
 
 async def with_column_list(context: Context, block: Block) -> Block:

@@ -57,7 +57,7 @@ async def test_they_leave_what_one_server_would(fleet, kind, corners):
         pytest.skip("MERGE needs PostgreSQL 15")
     for sql in corners:
         await assert_agrees(shards, sql)
-    for seed in share(range(120), 15, kind):
+    for seed in share(range(120), 24, kind):
         sql, args = random_statement(kind, seed, version_of(shards))
         await assert_agrees(shards, sql, *args)
 
@@ -117,3 +117,16 @@ async def test_workers_claim_each_job_once(fleet):
         assert len(rows) <= 2
         claimed += rows
     assert len({*claimed}) == len(claimed)
+
+
+async def test_ordered_rows_get_ascending_ids(fleet):
+    """SQLAlchemy sorts what this returns by its id, to give each object its own."""
+    shards = await fleet("CREATE TABLE t (id serial PRIMARY KEY, k int, n int)")
+    rows = ", ".join(f"(${n + 1}::INTEGER, {n})" for n in range(4))
+    sql = f"""INSERT INTO t (k, n) SELECT p0::INTEGER, n FROM (VALUES {rows}) AS imp_sen(p0, n)
+              ORDER BY n RETURNING id, k, n"""
+    for keys, spread in (((2, 2, 0, 1), True), ((1, 4, 1, 7), False)):
+        returned = sorted(await shards.executor.fetch(sql, *keys))
+        assert [row[1:] for row in returned] == [*zip(keys, range(4), strict=True)]
+        plan = await shards.executor.explain(sql, *keys)
+        assert ("DrawKeys" in plan) == spread and "CheckUnique" not in plan

@@ -38,7 +38,7 @@ async def test_it_leaves_what_one_server_would(fleet):
     shards = await fleet(TABLES + ROWS, **OPTIONS)
     for sql in CORNERS:
         await assert_agrees(shards, sql)
-    for seed in share(range(80), 10, 0):
+    for seed in share(range(80), 16, 0):
         sql, args = random_statement("key_change", seed, shards.oracle.get_server_version().major)
         await assert_agrees(shards, sql, *args)
 
@@ -75,9 +75,10 @@ async def test_a_move_that_would_differ_from_an_update_is_refused(fleet):
         await shards.migrate(script)
         with pytest.raises(asyncexec.UnsupportedError, match=cause):
             await shards.executor.run("UPDATE items SET k = 1" + " + k" * (number % 2))
-        assert await assert_same_outcome(shards, "UPDATE items SET k = 2 WHERE id = 1 RETURNING *")
-        assert await assert_same_outcome(shards, "UPDATE items SET k = k + 3")
-        await shards.assert_same_rows("items")
+        if cause == "trigger":  # which fires for a row that stays
+            assert await assert_same_outcome(shards, SAVE + " RETURNING *", 2, 3, 1)
+            assert await assert_same_outcome(shards, "UPDATE items SET k = k + 3")
+    await shards.assert_same_rows("items")
 
 
 async def test_a_move_obeys_privileges_and_policies(fleet, connect):
