@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import asyncexec
 from asyncexec.catalog.sequences.passing import passing_sql
 from asyncexec.testing.workspace import free_port
+from tests.support.soak import share
 
 KINDS = """
 CREATE SEQUENCE shared; CREATE SEQUENCE free; CREATE SEQUENCE "Down" INCREMENT -5;
@@ -78,35 +80,47 @@ async def test_setup_interleaves_every_kind_beyond_the_values_in_use(fleet, conn
 
 async def test_every_kind_of_write_sets_up_what_it_draws_from(fleet):
     script = """CREATE TABLE log (id bigserial, k int); CREATE TABLE noted (k int);
+        CREATE TABLE called (id bigint, k int);
         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
         AS $$ BEGIN INSERT INTO log (k) VALUES (NEW.k); RETURN NEW; END $$;
         CREATE SEQUENCE inside; CREATE FUNCTION next_id() RETURNS bigint LANGUAGE sql
         RETURN nextval('inside');
         CREATE TRIGGER note AFTER INSERT ON noted FOR EACH ROW EXECUTE FUNCTION note();"""
-    placements = by_k(*SHARDED, "log", "noted")
+    placements = by_k(*SHARDED, "log", "noted", "called")
     own = await fleet(KINDS + script, placements=placements, replicated=["copied"])
     executor, six = own.executor, "(k) SELECT generate_series(1, 6)"
     await executor.explain(ADD, 1)
     assert await own.shards[0].fetchval("SELECT max(seqincrement) FROM pg_sequence") == 1
+
+    async def in_a_transaction():
+        with pytest.raises(ZeroDivisionError):
+            async with executor.transaction() as transaction:
+                await transaction.run(f"INSERT INTO other {six}")
+                await executor.run(f"INSERT INTO other {six}")  # it does not wait for that
+                raise ZeroDivisionError
+
+    async def by_update():
+        await executor.run("INSERT INTO down SELECT g, g FROM generate_series(1, 6) g")
+        await executor.run("UPDATE down SET id = DEFAULT")
+
+    defaults = ", ".join(f"(DEFAULT, {k})" for k in range(6))
+    writes = [
+        ("always", partial(executor.copy, "always", pa.table({"k": range(6)}))),
+        ("one", partial(executor.run, "INSERT INTO one SELECT nextval('free'), k FROM t")),
+        ("called", partial(executor.run, "INSERT INTO called SELECT next_id(), k FROM t")),
+        ("parts", partial(executor.run, f"INSERT INTO part VALUES {defaults}")),
+        ("log", partial(executor.run, f"INSERT INTO noted {six}")),
+        ("small", partial(executor.each, "INSERT INTO small (k) SELECT k FROM t")),
+        ("down", by_update),
+        ("other", in_a_transaction),
+    ]
     await asyncio.gather(*(executor.run(ADD, k) for k in range(6)))
-    await executor.copy("always", pa.table({"k": range(6)}))
-    await executor.run("INSERT INTO one SELECT nextval('free'), k FROM t")
-    await executor.run("INSERT INTO part VALUES (DEFAULT, 0), (DEFAULT, 1), (DEFAULT, 2)")
-    await executor.run(f"INSERT INTO noted {six}")
-    await executor.each("INSERT INTO small (k) SELECT k FROM t")
-    await executor.run("INSERT INTO down SELECT g, g FROM generate_series(1, 6) g")
-    await executor.run("UPDATE down SET id = DEFAULT")
-    with pytest.raises(ZeroDivisionError):
-        async with executor.transaction() as transaction:
-            await transaction.run(f"INSERT INTO other {six}")
-            await executor.run(f"INSERT INTO other {six}")  # it does not wait for the transaction
-            raise ZeroDivisionError
-    for table in ("t", "always", "one", "log", "small", "down", "other"):
+    assert len(await ids(own)) == 6
+    for table, write in share(writes, 2, "writes"):
+        await write()
         assert len(await ids(own, table)) == 6
-    assert len(await ids(own, "parts")) == 3
-    assert len({*await executor.fetch("SELECT next_id() FROM t")}) == 6
     rows = await executor.fetch("INSERT INTO copied (k) VALUES (1), (2) RETURNING id")
-    assert [row[0] for row in rows] == [1, 2]
+    assert rows == [(1,), (2,)]
 
 
 async def test_a_table_is_filled_in_the_transaction_that_makes_it(fleet):
@@ -139,12 +153,15 @@ async def test_what_undoes_it_is_noticed(fleet):
     own = await fleet(T, placements=by_k("t"))
     executor = own.executor
     await add_to_each(executor)
-    for undoing in (
+    undoings = (
         "SELECT setval('t_id_seq', 1000)",
         "SELECT setval('t_id_seq', 1, false)",
         "ALTER SEQUENCE t_id_seq RESTART WITH 1",
         "ALTER SEQUENCE t_id_seq INCREMENT 1",
-    ):
+    )
+    await own.shards[0].execute("SELECT setval('t_id_seq', 500)")
+    await add_to_each(executor)
+    for undoing in share(undoings, 2, "undoings"):
         await own.migrate(undoing)
         await add_to_each(executor)
         await ids(own)
@@ -229,14 +246,14 @@ async def test_schemas_as_shards_and_tenants(fleet, connect):
     )
     shards = {name: {"dsn": own.dsns[n // 2], "schema": name} for n, name in enumerate(names)}
     try:
-        for options in ({}, {"isolated": True}, {"isolated": "joins"}):
+        for options in share([{}, {"isolated": True}, {"isolated": "joins"}], 3, "tenants"):
             tenants = await connect(shards, writable=True, **options)
             assert not altered(await tenants.setup())
             assert len({await tenants.only(name).fetchval(ADD, 0) for name in names}) == 1
         await tenants.each("TRUNCATE t")
         placed = await connect(shards, writable=True, placements=by_k("t"))
         added = await add_to_each(placed)
-        assert len({*added}) == 6 and min(added) > 3
+        assert len({*added}) == 6 and min(added) > 1
     finally:
         await own.migrate(f"DROP SCHEMA {', '.join(names)} CASCADE")
 

@@ -44,7 +44,7 @@ async def own(fleet):
 
 
 async def test_rows_that_leave_out_the_key_are_spread_by_it(own):
-    for table in ("serial", "always", "random", "setting"):
+    for table in ("serial", *share(("always", "random", "setting"), 3, "tables")):
         for rows in INSERTS if table == "serial" else share(INSERTS, 4, table):
             await own.agree(f"INSERT INTO {table} {rows} RETURNING a, b, id IS NULL")
         assert (await own.executor.copy(table, pa.table({"a": range(60)}))).rowcount == 60
