@@ -42,7 +42,7 @@ _turns: WeakKeyDictionary[Shards, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def set_apart(context: StatementContext, draws: Draws, *, tries: int = 1) -> None:
-    """Does what `setup` would for these sequences, or says to run it. Plans must then be made anew.
+    """Does what `setup` would for these sequences, or says to run it.
 
     A transaction does it itself if others cannot see its sequences yet, or would wait for it.
     """
@@ -73,6 +73,7 @@ async def set_apart(context: StatementContext, draws: Draws, *, tries: int = 1) 
                 return True
         return False
 
+    any_left = block is None
     if block is not None:
         for family in await overlapping():
             if block.has_migrated or await is_held(family):
@@ -82,10 +83,12 @@ async def set_apart(context: StatementContext, draws: Draws, *, tries: int = 1) 
                 await block.make_way(writes=True)
                 block.changed_the_catalog()
                 await interleaver.interleave_in(family, _channel_of(context, block))
-    async with _turns.setdefault(context.shards, asyncio.Lock()):
-        for family in await overlapping():
-            await interleaver.interleave(family)
-    context.planner.refresh()
+            else:
+                any_left = True
+    if any_left:
+        async with _turns.setdefault(context.shards, asyncio.Lock()):
+            for family in await overlapping():
+                await interleaver.interleave(family)
 
 
 async def prepare_script(

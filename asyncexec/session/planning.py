@@ -116,9 +116,11 @@ class Planning:
         """For a plan whose sequences overlap. The next `plan` finds them apart, or tries again."""
         assert self.planned is not None
         self._interleavings += 1
-        self._forget()
         work = drawing.set_apart(self.context, self.planned.draws, tries=self._interleavings)
-        await self.in_time(work, "while its sequences were being set up")
+        try:
+            await self.in_time(work, "while its sequences were being set up")
+        finally:
+            self._forget()
 
     def backlog_wait(self, plan: Node) -> Awaitable[None] | None:
         """What to await, if its scans would now only add to a queue."""

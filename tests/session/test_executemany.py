@@ -12,6 +12,7 @@ import pytest
 import asyncexec
 import asyncexec.sync
 from asyncexec.session.many import runner
+from tests.support.soak import share
 
 TABLES = """
 CREATE TYPE mood AS ENUM ('ok', 'sad');
@@ -84,7 +85,7 @@ async def outcome(call):
 async def test_it_agrees_with_one_server(fleet, monkeypatch):
     monkeypatch.setattr(runner, "_MAX_ROWS", 16)
     own = await fleet(TABLES, **OPTIONS)
-    for sql, rows in CASES:
+    for sql, rows in [CASES[0], *share(CASES[1:], 2, "cases")]:
         expected = await outcome(own.oracle.executemany(sql, rows))
         assert await outcome(own.executor.executemany(sql, iter(rows))) == expected, sql
     for table in PLACED:

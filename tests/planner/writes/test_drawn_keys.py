@@ -59,7 +59,7 @@ async def test_rows_that_leave_out_the_key_are_spread_by_it(own):
 
 
 async def test_keys_that_are_given_beside_those_that_are_not(own):
-    for sql in (
+    inserts = (
         "serial VALUES (DEFAULT, 1, 'x'), (-5, 2, DEFAULT), (DEFAULT, 3, 'z') RETURNING id = -5, a, b",
         "always VALUES (1) RETURNING a, id > 0",
         "always VALUES (1, DEFAULT), (2, -7)",
@@ -69,7 +69,8 @@ async def test_keys_that_are_given_beside_those_that_are_not(own):
         "twice OVERRIDING USER VALUE SELECT -k, -k, k FROM source RETURNING id > 0, a >= 1000, b",
         "twice (a) VALUES (1)",
         "twice (b) VALUES ('x') RETURNING a >= 1000",
-    ):
+    )
+    for sql in (inserts[0], *share(inserts[1:], 2, "given")):
         await own.agree(f"INSERT INTO {sql}")
     for n, shard in enumerate(own.shards):
         await shard.execute(f"ALTER SEQUENCE serial_id_seq INCREMENT 3 START {900 + n} RESTART")
