@@ -177,6 +177,11 @@ class Routine:
         return [parameter for parameter in self.parameters if parameter.is_output] or [*self.fields]
 
     @property
+    def takes_its_inputs(self) -> bool:
+        """As the arguments of a call. An aggregate does not, nor a procedure with outputs."""
+        return self.kind in ("f", "w") or (self.kind == "p" and self.inputs == [*self.parameters])
+
+    @property
     def gives_a_record(self) -> bool:
         """Its fields are then known only where it is called by its name."""
         return self.result is not None and self.result.type_name == "record"

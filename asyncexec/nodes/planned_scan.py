@@ -33,6 +33,7 @@ class PlannedScan(ForeignScan):
     first: str = ""  # SQL that takes locks, before it takes its snapshot
     runs: Sequence[Sequence[object]] = ()  # of a write: the statement's arguments, for each run
     volatile: bool = False  # it calls a function that may write
+    reads_unnamed_tables: bool = False  # in a function
     essential: bool = False  # a partial answer cannot do without it
     guards: bool = False  # its rows are no part of the answer
     fused: tuple[str, ...] = ()  # all the shards that it reads
@@ -54,7 +55,9 @@ class PlannedScan(ForeignScan):
             self.effect,
             planned=True,
             volatile=self.volatile,
-            needs_snapshot=bool(self.tables) or self.volatile or not self.essential,
+            needs_snapshot=bool(self.tables or self.reads_unnamed_tables)
+            or self.volatile
+            or not self.essential,
             tables_to_lock=self.tables if self.locks_ahead else (),
             frees_locks=self.frees_locks,
             essential=self.essential,

@@ -20,6 +20,8 @@ from asyncexec.sql.tree import Tree, strings, unwrap
 
 _QUERIES = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 _STATEMENT, _EXPRESSION = 0, 2  # the parser's modes; the others are for assignments
+_PLAIN_TYPES = {"refcursor": "refcursor"}  # to the parser, any other scalar is as good as text
+_BEFORE_RECEIVERS = frozenset(b"; begin then else loop >> into for foreach diagnostics".split())
 _ENDS_OF_A_TYPE = frozenset({b";", b":=", b"=", b"default", b"not"})
 # In the text for EXECUTE, these stand for a name and a value that are computed.
 _SOME_NAME, _SOME_VALUE = "?name?", "(SELECT)"
@@ -43,8 +45,11 @@ class Body:
     assignments: Counter[str] = field(default_factory=Counter)  # by variable, also not by a step
     aliases: dict[str, str] = field(default_factory=dict)
     has_effects: bool = False  # beside those of its steps, such as a notice
+    raises: bool = False
     variables_win: bool = False  # over columns of their names
     result: Tree | None = None  # the query whose rows it gives, if it does nothing else
+    result_type: str | None = None  # of the variable through which that query's value passes
+    types: dict[str, str] = field(default_factory=dict)  # of the variables, as declared
 
     def add(self, statement: Tree, into: Sequence[str] = ()) -> None:
         kind, fields = unwrap(statement)
@@ -55,11 +60,15 @@ class Body:
             statement = _selecting(call)
         elif kind == "ReturnStmt":
             statement = _selecting(fields["returnval"])
-        elif kind == "NotifyStmt" or (kind == "VariableSetStmt" and "." in fields.get("name", "")):
+        elif kind in ("NotifyStmt", "VariableSetStmt", "VariableShowStmt"):
+            if kind == "VariableSetStmt" and fields.get("name", "search_path") == "search_path":
+                raise Unreadable("changes its search_path as it runs")
             self.has_effects = True
             return
         elif kind not in _QUERIES or "intoClause" in fields:
             raise Unreadable("runs a command that is no query")
+        if any(map(_sets_the_path, tree.walk(statement))):
+            raise Unreadable("changes its search_path as it runs")
         self.steps.append(Step(statement, into))
 
 
@@ -80,17 +89,17 @@ def read_sql(source: str, *, is_parsed: bool) -> Body:
     return body
 
 
-def read_plpgsql(source: str, parameters: Sequence[tuple[str, bool]], returns: str) -> Body:
-    """`parameters` are their names, and whether each is an output. `returns` is the clause."""
+def read_plpgsql(source: str, parameters: Sequence[tuple[str, str, bool]], returns: str) -> Body:
+    """`parameters` are their names and types, and whether each is an output."""
     body = Body()
     try:
         found = tokens(source)
         words = [token.text.lower() for token in found]
-        rows = {_name(t) for t, after in zip(found, words[1:], strict=False) if after == b"."}
+        rows = _with_fields_set(found)
         declared = ", ".join(
             f"{'INOUT' * is_output} {name and quote.identifier(name)} "
-            + ("record" if name in rows or f"${number}" in rows else "text")
-            for number, (name, is_output) in enumerate(parameters, 1)
+            + ("record" if {name, f"${number}"} & rows else _PLAIN_TYPES.get(type_name, "text"))
+            for number, (name, type_name, is_output) in enumerate(parameters, 1)
         )
         text = quote.literal(_with_plain_types(source, found, rows, body))
         sql = f"CREATE FUNCTION f({declared}) {returns} LANGUAGE plpgsql AS {text}"
@@ -103,8 +112,23 @@ def read_plpgsql(source: str, parameters: Sequence[tuple[str, bool]], returns: s
     return body
 
 
+def _with_fields_set(found: Sequence[Token]) -> set[str]:
+    """The variables of which a field may be given a value."""
+    words, rows = [b";", *(token.text.lower() for token in found), b";"], set[str]()
+    receiving = False
+    for before, token, word, after in zip(words, found, words[1:], words[2:], strict=False):
+        goes_on = receiving and {before, word} & {b".", b",", b"strict"}
+        receiving = bool(goes_on) or before in _BEFORE_RECEIVERS
+        if receiving and after == b".":
+            rows.add(_name(token))
+    aliases = zip(found, words[2:], found[3:], strict=False)
+    return rows | {
+        _name(of) for name, word, of in aliases if word == b"alias" and _name(name) in rows
+    }
+
+
 def _with_plain_types(source: str, found: Sequence[Token], rows: set[str], body: Body) -> str:
-    """The parser has no catalog. It need only know which variables have fields."""
+    """The parser has no catalog. It need only know which variables are `rows`."""
     words, text = [*(token.text.lower() for token in found), b";"], source.encode()
     parts, copied, at, declaring = [], 0, 0, False
     while at < len(found):
@@ -115,11 +139,12 @@ def _with_plain_types(source: str, found: Sequence[Token], rows: set[str], body:
         name, end = _name(found[at]), words.index(b";", at)
         first = at + 1 + (words[at + 1] == b"constant")
         last = next(n for n in range(min(first, end), end + 1) if words[n] in _ENDS_OF_A_TYPE)
-        if words[first] == b"alias":
+        if words[first] == b"alias" and words[end - 1] != b"$0":
             body.aliases[name] = _name(found[end - 1])
         elif first < last and {b"cursor", b"refcursor"}.isdisjoint(words[first:last]):
-            is_row = name in rows or words[last - 1] in (b"record", b"rowtype")
+            is_row = name in rows
             start = found[first].end - len(found[first].text)
+            body.types[name] = text[start : found[last - 1].end].decode()
             parts += [text[copied:start], b"record" if is_row else b"text"]
             copied = found[last - 1].end
             given = [n for n in range(last, end) if words[n] in (b":=", b"=", b"default")]
@@ -156,8 +181,12 @@ class _PlPgSql:
             return False
         first, into = unwrap(block["body"][0])[1], self._body.steps[0].into
         if kinds == ["execsql", "return"]:
-            returned = self._returned == [*into] and len(into) == 1
-            return returned and not first.get("strict")
+            self._body.result_type = declared = self._body.types.get(into[0]) if into else None
+            # A cast would cut a string short, where an assignment fails.
+            is_plain = declared and not re.search(
+                r"%|record|collate|(char|bit).*\(", declared, re.I
+            )
+            return bool(is_plain) and self._returned == [*into] and not first.get("strict")
         return (
             kinds in (["return_query", "return"], ["return"])
             and first.keys() & {"query", "expr"} != set()
@@ -168,6 +197,7 @@ class _PlPgSql:
         body.assignments.update(name.partition(".")[0] for name in into)
         if kind in ("stmt_commit", "stmt_rollback"):
             raise Unreadable("ends its transaction")
+        body.raises |= kind in ("stmt_raise", "stmt_assert")
         body.has_effects |= kind == "stmt_raise" and fields.get("elog_level", 21) < 21
         for name, value in fields.items():
             for each in value if isinstance(value, list) else [value]:
@@ -285,6 +315,14 @@ def _text_of(node: Tree) -> str | None:
         return _FORMAT.sub(lambda match: fillers[match[1]], template) if known else None
     quoted = {"quote_ident": some_name, "quote_literal": _SOME_VALUE, "quote_nullable": _SOME_VALUE}
     return quoted.get(name)
+
+
+def _sets_the_path(node: tuple[str, Tree]) -> bool:
+    kind, fields = node
+    if kind != "FuncCall" or strings(fields["funcname"])[-1] != "set_config":
+        return False
+    names = (arg.get("TypeCast", {}).get("arg", arg) for arg in fields.get("args", ())[:1])
+    return any((_text_of(name) or "").lower() == "search_path" for name in names)
 
 
 def _parsed(sql: str) -> list[Tree]:

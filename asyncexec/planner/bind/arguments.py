@@ -71,7 +71,7 @@ class Arguments:
 
 def default_of(routine: Routine, position: int) -> Tree | None:
     first = len(routine.inputs) - routine.optional
-    if position < first or routine.inputs[position].mode == "v":
+    if position < first or not routine.takes_its_inputs or routine.inputs[position].mode == "v":
         return None
     targets = parse(f"SELECT {routine.defaults}", generated=True)[0]["SelectStmt"]["targetList"]
     default: Tree = targets[position - first]["ResTarget"]["val"]

@@ -22,7 +22,6 @@ from asyncexec.planner.logical.relations import FunctionScan, Leaf
 from asyncexec.planner.logical.sources import SHARD, Aliases
 from asyncexec.planner.logical.tree import contains, find
 from asyncexec.sql import tree
-from asyncexec.sql.relations import written_references
 from asyncexec.sql.tree import Tree, unwrap
 from asyncexec.topology.shard import Shard
 
@@ -48,8 +47,7 @@ def bind(
         return bind(inner, catalog, shards, left_out=left_out, caller=footprints)
 
     bound, footprints = Bound(), caller or Footprints(catalog, shards, left_out, bind_inner)
-    calls = Calls(catalog, shards, bound, left_out, footprints)
-    calls.in_a_write = moves_calls and any(written_references(statement))
+    calls = Calls(catalog, shards, bound, left_out, footprints, statement)
     calls.in_a_function = caller is not None
     look_into = None if caller else footprints.bound
     lookup = TableLookup(catalog, shards, bound, calls, tables, left_out, look_into)

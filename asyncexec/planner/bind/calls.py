@@ -15,6 +15,7 @@ from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.expressions import Call, ColumnRef
 from asyncexec.planner.logical.moments import moment_of
 from asyncexec.planner.logical.tree import find
+from asyncexec.sql.relations import written_references
 from asyncexec.sql.tree import Tree, strings
 from asyncexec.topology.shard import Shard
 from asyncexec.values.caching import cached_property
@@ -53,8 +54,8 @@ class Calls:
         bound: Bound,
         left_out: Collection[str],
         footprints: Footprints,
+        statement: Tree,
     ) -> None:
-        self.in_a_write = False  # where a volatile function sees the rows that are written so far
         self.in_a_function = False  # which is only looked into, so no label is of use
         self.of_tenants = catalog.options.isolated == "joins"
         self._catalog = catalog
@@ -62,6 +63,7 @@ class Calls:
         self._bound = bound
         self._left_out = left_out
         self._footprints = footprints
+        self._statement = statement
         self._known: dict[tuple[str, ...], set[Function]] = {}
 
     def classify(self, call: Call, space: Namespace) -> Call:
@@ -80,6 +82,7 @@ class Calls:
                 opaque=call.name in _READ_TABLES or any(overload.opaque for overload in overloads),
             )
             call = self._with_its_body(call, path)
+            self.note_type(call.name, OF_A_CAST, OF_A_VALUE)  # as in the cast `plan('free')`
         if call.window:
             space.draft.windowed = True
         elif is_aggregate:
@@ -89,6 +92,11 @@ class Calls:
             owner = next(owners, space.draft)
             owner.aggregated, call = True, replace(call, aggregate_of=owner.level)
         return call
+
+    @cached_property
+    def in_a_write(self) -> bool:
+        """There a volatile function sees the rows that have been written so far."""
+        return any(written_references(self._statement))
 
     def path_of(self, table: Table) -> tuple[str, ...]:
         return self._footprints.path_of(table)
@@ -109,9 +117,9 @@ class Calls:
             self.note_type(strings(fields["typeName"]["names"])[-1], OF_A_CAST, OF_A_VALUE)
         for path in filter(None, called_by(kind, fields)):
             if (found := self._meanings(path, None)) is not None:
+                if kind in ("ColumnRef", "A_Indirection"):
+                    found = [each for each in found if self._takes_a_row(each[0])]
                 self._note_unnamed(path[-1], _together(found))
-            elif not self._is_trusted(path) and any(f.opaque for f in self.overloads(path)):
-                self._bound.opaque_functions.append(path[-1])
 
     def note_type(self, name: str, *uses: str) -> None:
         """A type of the user's may have casts, operators and checks that call functions."""
@@ -143,9 +151,12 @@ class Calls:
             may_write = footprint.may_write or (may_write and rivals)
             is_shared = not (footprint.needs or footprint.obstacle)
             may_read |= not is_shared
+            # VOLATILE is only the default. It counts where the number of calls could be told.
+            shows = reached.raises or (bool(reached.tables) and self.in_a_write)
+            as_labelled = call.volatile and shows and not self.in_a_function
             call = replace(
                 call,
-                volatile=footprint.volatile or (rivals if self.in_a_function else call.volatile),
+                volatile=footprint.volatile or rivals or as_labelled,
                 opaque=call.opaque or may_read or footprint.volatile or bool(reached.tables),
                 reads_tables=bool(reached.tables),
                 writes=reached.writes,
@@ -183,6 +194,13 @@ class Calls:
         if obstacle := footprint.obstacle or next(reads, None):
             bound.obstacles[name] = obstacle
             bound.opaque_functions.append(name)
+
+    def _takes_a_row(self, routine: Routine) -> bool:
+        databases = map(self._catalog.database, self._shards.values())
+        return any(
+            first.is_pseudo or any(first.type_name in each.table_names for each in databases)
+            for first in routine.inputs[: 1 if len(routine.inputs) - routine.optional < 2 else 0]
+        )
 
     def _is_trusted(self, path: Sequence[str]) -> bool:
         return bool(self._catalog.options.trusted_functions & {path[-1], ".".join(path)})

@@ -11,7 +11,6 @@ from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from asyncexec.catalog import views
@@ -23,16 +22,10 @@ from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.needs import Need, Needs
 from asyncexec.planner.bind.sealed_views import traits_of
-from asyncexec.planner.logical.block import Block
+from asyncexec.planner.bind.shapes import Shape, keys_given, shape_of
 from asyncexec.planner.logical.bound import Bound, Reached
-from asyncexec.planner.logical.expressions import ColumnRef, Param, has_kind, identity_of
-from asyncexec.planner.logical.locality import Lineage
-from asyncexec.planner.logical.operators import Limit
-from asyncexec.planner.logical.plan import returns_set
-from asyncexec.planner.logical.sources import TableSource
-from asyncexec.planner.logical.tree import contains
 from asyncexec.sql import tree
-from asyncexec.sql.function_bodies import Body, Step, Unreadable, read_plpgsql, read_sql
+from asyncexec.sql.function_bodies import Body, Unreadable, read_plpgsql, read_sql
 from asyncexec.sql.relations import table_references
 from asyncexec.sql.tree import Tree, string_nodes, strings
 from asyncexec.topology.shard import Shard
@@ -43,14 +36,6 @@ _MAX_NESTING = 24
 _MAY_QUERY = re.compile(r"(?i)spi|plpy|plv8|exec|eval|query|select")
 
 Path = tuple[str, ...] | None  # a search_path; None for the session's
-
-
-class Shape(NamedTuple):
-    """Of a function that is one query, which can stand in its place."""
-
-    query: Tree
-    types: tuple[str | None, ...]  # of its columns, where they are a table's
-    has_one_row: bool
 
 
 @dataclass(frozen=True)
@@ -171,7 +156,11 @@ class Footprints:
     def _of_body(self, routine: Routine, body: Body) -> Footprint:
         steps = [step._replace(statement=self._qualified(step.statement)) for step in body.steps]
         bounds = [self._bind(step.statement, self) for step in steps]
-        found = Footprint(volatile=body.has_effects, may_write=body.has_effects)
+        found = Footprint(
+            reached=Reached(raises=body.raises),
+            volatile=body.has_effects,
+            may_write=body.has_effects,
+        )
         for bound in bounds:
             found |= _of_statement(bound)
         sources = [s for bound in bounds for s in bound.tables if _is_split(s.table)]
@@ -186,8 +175,9 @@ class Footprints:
             needs = {Need(self.path_of(source.table), (), hidden) for source in sources}
         shape = keys = None
         if body.result and not (found.volatile or body.variables_win or bounds[0].locks):
-            shape = self._shape(routine, steps[0], bounds[0].block)
-            keys = _keys_given(routine, bounds[0].block, needs)
+            if routine.is_parsed or self._finds_the_callers_names():
+                shape = shape_of(routine, body, steps[0], bounds[0].block)
+            keys = keys_given(routine, bounds[0].block, needs)
         reached = found.reached._replace(is_hidden=hidden)
         if routine.runs_as_another:
             reached = reached._replace(as_the_user=frozenset())
@@ -195,26 +185,10 @@ class Footprints:
             found, needs=frozenset(needs), shape=shape, gives_keys_of=keys, reached=reached
         )
 
-    def _shape(self, routine: Routine, step: Step, block: Block) -> Shape | None:
-        """None unless the query means the same in its caller."""
+    def _finds_the_callers_names(self) -> bool:
         own = [name for name in self._path or () if name not in ("", "pg_catalog", "pg_temp")]
         paths = (self._catalog.search_path(shard)[1:] for shard in self._shards.values())
-        same_names = routine.is_parsed or all(p[: len(own)] == own for p in paths if p)
-        # Such an aggregate would belong to the caller's query.
-        strays = any(
-            call.aggregate_of
-            and not contains(call, ColumnRef)
-            and (contains(call, Param) or has_kind(call, "ColumnRef"))
-            for call in block.calls
-        )
-        if strays or block.names is None or not same_names:
-            return None
-        lineage, outputs = Lineage(block), block.outputs or [None] * len(block.names)
-        stored = (lineage.stored(identity_of(value)) for value in outputs)
-        types = tuple(each and _type_name(*each) for each in stored)
-        alone = block.is_select and not (block.items or block.grouped or block.conditions)
-        one_row = (alone or (block.aggregated and not block.grouped)) and not returns_set(block)
-        return Shape(step.statement["SelectStmt"], types, one_row)
+        return all(path[: len(own)] == own for path in paths if path)
 
     def _qualified(self, statement: Tree) -> Tree:
         """With the schemas in which the function's own search_path finds its names."""
@@ -277,22 +251,6 @@ def _of_statement(bound: Bound) -> Footprint:
     )
 
 
-def _keys_given(routine: Routine, query: Block, needs: Collection[Need]) -> Placement | None:
-    """If it gives shard keys, each found beside its own rows, as `my_tenant()` may."""
-    stored = Lineage(query).stored(identity_of(query.outputs[0])) if query.outputs else None
-    if stored is None or query.outputs[1:] or any(call.reaches for call in query.calls):
-        return None
-    source, name = stored
-    table, limit = source.table, query.find(Limit)
-    if not routine.returns_set:  # one row at most may match, of all the shards' rows
-        primary = {name for name, column in table.columns.items() if column.in_primary_key}
-        is_unique = primary and all(primary <= dict(need.equal).keys() for need in needs)
-        if not is_unique or [*query.tables] != [source] or (limit and limit.offset):
-            return None
-    rows = query.distribution if routine.returns_set else query.body_distribution
-    return table.placement if rows.spread and source.real_names.get(name) == table.key else None
-
-
 def _is_split(table: Table) -> bool:
     """Any shard's system catalog speaks for the schema."""
     return bool(table.holders) and bool(table.is_sharded or table.files) and not _is_system(table)
@@ -300,11 +258,6 @@ def _is_split(table: Table) -> bool:
 
 def _is_system(table: Table) -> bool:
     return any(relation.schema in SYSTEM_SCHEMAS for relation in table.holders)
-
-
-def _type_name(source: TableSource, name: str) -> str | None:
-    column = source.table.columns.get(source.real_names.get(name, ""))
-    return column.declared_type[0] if column else None
 
 
 @lru_cache(maxsize=512)
@@ -317,6 +270,6 @@ def _body(routine: Routine) -> Body:
         is_void = routine.result is not None and routine.result.type_name == "void"
         result = "void" if is_void else "record" if outputs > 1 else "text"
         returns = f"RETURNS {'SETOF' * routine.returns_set} {result}"
-        parameters = [(each.name, each.is_output) for each in routine.parameters]
+        parameters = [(each.name, each.type_name, each.is_output) for each in routine.parameters]
         body = read_plpgsql(routine.source, parameters, returns)
     return body

@@ -9,8 +9,8 @@ import json
 from collections.abc import Collection, Sequence
 
 from asyncexec.catalog.routines import Parameter, Routine
-from asyncexec.planner.bind.footprints import Shape
 from asyncexec.planner.bind.needs import Need
+from asyncexec.planner.bind.shapes import Shape
 from asyncexec.planner.logical.conditions import conjunction, equals
 from asyncexec.planner.logical.expressions import expression
 from asyncexec.sql import names, quote, tree
@@ -33,7 +33,10 @@ def can_stand_in(routine: Routine, shape: Shape, *, in_from: bool) -> bool:
 def as_a_value(routine: Routine, shape: Shape, query: Tree) -> Tree:
     assert routine.result is not None
     value = _subquery("EXPR_SUBLINK", query if shape.has_one_row else _first_row(query))
-    value = _converted(value, shape.types[0], routine.result)
+    found = shape.types[0]
+    if shape.passes_through:
+        value, found = expression(f"CAST($1 AS {shape.passes_through})", value), None
+    value = _converted(value, found, routine.result)
     if (given := _all_given(routine)) is None:
         return value
     return expression("CASE WHEN $1 THEN $2 END", given, value)
@@ -129,10 +132,7 @@ def _all_given(routine: Routine) -> Tree | None:
 def _converted(value: Tree, found: str | None, wanted: Parameter) -> Tree:
     """A column keeps its modifier, which a function's result does not have."""
     is_same = found == wanted.type_name and found not in ("numeric", "varchar", "bpchar")
-    cast = parse(f"SELECT NULL::{wanted.type_sql}", generated=True)[0]["SelectStmt"]["targetList"]
-    return (
-        value if is_same else {"TypeCast": cast[0]["ResTarget"]["val"]["TypeCast"] | {"arg": value}}
-    )
+    return value if is_same else expression(f"CAST($1 AS {wanted.type_sql})", value)
 
 
 def _first_row(query: Tree) -> Tree:

@@ -35,7 +35,7 @@ def candidates(routines: Sequence[Routine], call: Tree) -> list[Routine]:
             if type_name_of(value) == _UNTYPED
         )
     ]
-    return as_text or exact or [*fitting]
+    return as_text or exact or [*fitting] or [r for r in routines if not r.has_rival]
 
 
 def arguments_for(routine: Routine, call: Tree) -> dict[int, Any] | None:
@@ -44,7 +44,7 @@ def arguments_for(routine: Routine, call: Tree) -> dict[int, Any] | None:
     An input is left out if it takes its default, or gathers several arguments.
     """
     inputs, args = routine.inputs, call.get("args", ())
-    if routine.kind not in ("f", "w"):  # these have other ways to be given their values
+    if not routine.takes_its_inputs:
         return {}
     names = [parameter.name for parameter in inputs]
     gathers = bool(inputs) and inputs[-1].mode == "v" and not call.get("func_variadic")

@@ -46,7 +46,7 @@ from asyncexec.planner.logical.operators import (
 )
 from asyncexec.planner.logical.plan import Plan
 from asyncexec.planner.logical.relations import From
-from asyncexec.planner.logical.sources import TABLE_NAME, Binding, Level, TableSource
+from asyncexec.planner.logical.sources import TABLE_NAME, Binding, Level
 from asyncexec.planner.logical.subqueries import Form, SubLink
 from asyncexec.planner.logical.tree import Expr, transform
 from asyncexec.runtime.time_slices import paced
@@ -168,7 +168,7 @@ class Binder:
                     return {kind: fields | {"args": [*self._row(fields["args"], space)]}}
                 case "TypeCast" if name := _table_name(fields, space):
                     return name
-                case "A_Expr" | "OperatorChain" | "TypeCast":
+                case "A_Expr" | "OperatorChain" | "TypeCast" | "A_Indirection":
                     self._calls.note_implicit(kind, fields)
             if moment := moment_of(kind, fields):
                 return moment
@@ -251,8 +251,8 @@ class Binder:
             found = space.star(item, path) if row.binding.rivals else row
         else:
             return node
-        if isinstance(found, ColumnRef) and isinstance(source := found.source, TableSource):
-            if found.name not in source.names:
+        if isinstance(found, ColumnRef):
+            if found.name not in found.source.names:
                 self._calls.note_implicit("ColumnRef", fields)
             if type_name := type_name_of(found):
                 self._calls.note_type(type_name, OF_A_VALUE)

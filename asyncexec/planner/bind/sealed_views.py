@@ -50,8 +50,7 @@ def parts_of(view: Table, inner: Bound, *, within_tenants: bool) -> Parts | None
     traits = [*map(traits_of, every)]
     as_the_user = tables if not all(map(views.obstacle, traits)) else frozenset()
     reached = inner.reached | Reached(tables, frozenset(every), as_the_user=as_the_user)
-    if any(table.unread for table in tables if table.is_sharded) and view.unread:
-        return Parts(view, None, reached)  # until those shards have been read
+    unread = {name for table in tables if table.is_sharded for name in table.unread}
     rows = block.distribution if block.is_set_operation else block.row_distribution
     lineage, shards = Lineage(block), rows.shards or (*view.relations,)
     if (
@@ -66,7 +65,7 @@ def parts_of(view: Table, inner: Bound, *, within_tenants: bool) -> Parts | None
         return Parts(replace(own, replicated=is_copied, unread=()), None, reached)
     if not rows.spread:
         return None
-    own = _placed(view.on(rows.shards), block, tables)
+    own = _placed(view.on({*rows.shards, *unread}), block, tables)
     if block.distribution.spread:
         return Parts(own, None, reached)
     finish = _finish(block, view)

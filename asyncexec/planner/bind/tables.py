@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from asyncexec.catalog import views
 from asyncexec.catalog.ancestry import with_inherited_key
-from asyncexec.catalog.catalog import Catalog, Table
+from asyncexec.catalog.catalog import Catalog, NotRead, Table
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.bind import sealed_views
 from asyncexec.planner.bind.calls import Calls
@@ -98,6 +98,10 @@ class TableLookup:
         if not traits or self._look_into is None:
             return None
         inner, joins = self._look_into({"SelectStmt": query}), self._catalog.options.isolated
+        for table in (source.table for source in inner.tables if source.sharded):
+            unread = [name for name in table.unread if name not in self._left_out]
+            if unread and len(table.holders) < 2:  # it would seem to lie whole on one shard
+                raise NotRead(table.name, unread)
         parts = sealed_views.parts_of(view, inner, within_tenants=joins == "joins")
         if parts is None and views.obstacle(traits):
             raise sealed_views.refusal(view)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from asyncexec.errors import PlanError, ShardError, UnsupportedError
 from asyncexec.planner import tenants
+from asyncexec.planner.joins.defer_subqueries import last_subqueries
 from asyncexec.planner.local.expressions import NeedsAServer
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.plan import computed_beside
@@ -21,6 +22,11 @@ def is_tangled(block: Block, optimizer: Optimizer) -> bool:
     """Whether its tables and subqueries have no one place."""
     if block.ordered or (optimizer.context.isolated and tenants.isolated_distribution(block)):
         return False
+    lasts = last_subqueries(block) if optimizer.context.bound.opaque_functions else ()
+    if any(call.reaches for inner in lasts for call in inner.calls):
+        # Left for after its groups, it would have its table gathered, away from its function.
+        if not optimizer.distributions(block).body.on_shards:
+            return True
     return not computed_beside(optimizer.distributions(block).rows, block.clauses).on_shards
 
 

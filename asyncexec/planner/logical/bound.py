@@ -24,6 +24,7 @@ class Reached(NamedTuple):
     schemas: frozenset[str] = frozenset()  # of those functions
     as_the_user: frozenset[Table] = frozenset()  # the tables to which the user's policies apply
     writes: bool = False
+    raises: bool = False  # by RAISE or ASSERT
     uses_the_path: bool = False  # by a function that looks a name up
     is_hidden: bool = False  # some of it is read with another's privileges
 

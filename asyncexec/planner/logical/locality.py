@@ -77,7 +77,8 @@ class Lineage:
             if stored := self.stored(identity_of(value)):
                 pairs[stored[0]].add((stored, (reach.source, column)))
         return any(
-            source.sharded and (within_tenants or lie_together(source, reach.source, equal))
+            (within_tenants and source.of_tenants)
+            or (source.sharded and lie_together(source, reach.source, equal))
             for source, equal in pairs.items()
         )
 

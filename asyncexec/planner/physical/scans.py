@@ -58,6 +58,7 @@ class ScanFactory:
             frees_locks=context.locks.is_exceeded(shard),
             fused=names,
             volatile=context.bound.may_write,
+            reads_unnamed_tables=bool(context.bound.reached.tables),
             essential=evaluates,
             **more,
         )

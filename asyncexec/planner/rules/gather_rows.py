@@ -12,7 +12,7 @@ from asyncexec.planner.logical.distribution import Distribution
 from asyncexec.planner.logical.expressions import Call, ColumnRef, Outputs, input_column, kind_of
 from asyncexec.planner.logical.grouping import by_position, rewritten_after_grouping
 from asyncexec.planner.logical.operators import NO_ROWS, Aggregate, resolved
-from asyncexec.planner.logical.plan import Plan, computed_beside, own_calls, reads_shards
+from asyncexec.planner.logical.plan import Plan, calls_in, computed_beside, own_calls, reads_shards
 from asyncexec.planner.logical.subqueries import SubLink
 from asyncexec.planner.logical.tree import Expr, find, signature, transform, transform_parts, walk
 from asyncexec.planner.optimizer import Split
@@ -41,7 +41,7 @@ async def gather_rows(context: Context, block: Block, rows: Distribution) -> Spl
         if kind_of(node) not in _VALUES and not isinstance(node, SubLink):
             return False
         by_tenant = any(isinstance(n, Call | SubLink) and n.by_tenant for n in walk(node))
-        by_tenant |= any(call.reaches for call in own_calls(node))
+        by_tenant |= any(call.reaches and not call.writes for call in calls_in(node))
         if not (by_tenant or reads_tables(node)) or any(c.spans_rows for c in own_calls(node)):
             return False
         return context.isolated or computed_beside(rows, node).on_shards

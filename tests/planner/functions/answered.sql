@@ -64,3 +64,9 @@ SELECT id FROM orders WHERE id IN (SELECT orders_with(3))
 SELECT id, total_of(id), counted(id), nested(id, 2), nested(3, 1) FROM customers
 SELECT id, buyer(id), buyer(7) FROM orders
 SELECT o.id, o.summary, p.name FROM orders o JOIN products p ON p.id = o.product_id
+SELECT rounded()
+-- Above groups and windows that span the shards.
+SELECT customer_id, balance(customer_id), sum(total) / sum(sum(total)) OVER () FROM orders GROUP BY 1
+SELECT customer_id, state, balance(customer_id) FROM orders GROUP BY ROLLUP (1, 2)
+SELECT id, balance(id), product_name(referrer), rank() OVER (ORDER BY last) FROM customers
+SELECT id, (SELECT count(*) FROM history(id)) FROM customers ORDER BY 2, 1

@@ -113,6 +113,8 @@ CREATE FUNCTION named(pattern text) RETURNS SETOF customers STABLE LANGUAGE sql
     AS 'SELECT * FROM customers WHERE last LIKE pattern';
 CREATE FUNCTION referred(c customers) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE n int; BEGIN SELECT count(*) INTO n FROM customers WHERE referrer = c.id; RETURN n; END $$;
+CREATE FUNCTION rounded() RETURNS numeric LANGUAGE plpgsql AS $$
+DECLARE n int; BEGIN SELECT avg(total) INTO n FROM orders; RETURN n; END $$;
 
 -- No shard can run these.
 CREATE FUNCTION share(c int) RETURNS numeric IMMUTABLE LANGUAGE plpgsql AS $$
