@@ -50,7 +50,7 @@ async def sqlstate_of(work):
     return raised.value.sqlstate
 
 
-@pytest.mark.parametrize("writable", [False, True])
+@pytest.mark.parametrize("writable", [pytest.param(False, marks=pytest.mark.clients), True])
 async def test_nothing_passes_to_the_next_client(fleet, serve, client, writable):
     made = await fleet(T + MEDDLE, writable=writable, pool_size=1, **TRUSTED)
     served = await serve(made.executor.only("s0"))
@@ -200,6 +200,7 @@ async def test_a_held_cursor_keeps_a_file_and_no_connection(connect, serve, clie
     await eventually(lambda: not spool_files())
 
 
+@pytest.mark.clients
 async def test_an_unread_result_keeps_nobody_waiting(connect, dsns, serve, client, server):
     served = await serve(await connect(dsns[:1], pool_size=1))
     one = await client(served)

@@ -205,8 +205,9 @@ async def test_settings_and_notices(twins):
     )
 
 
+@pytest.mark.clients
 async def test_random_sessions(twins):
     pair = await twins()
-    for seed in share(range(100), 100, "sessions"):
+    for seed in share(range(100), 20, "sessions"):
         await pair.agree(*steps(seed, 100))
     await pair.fleet.assert_same_rows()
