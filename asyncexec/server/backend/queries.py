@@ -151,7 +151,8 @@ class Queries:
         read = {APPLICATION} if query.may_write and settings.get(APPLICATION) else set()
         if query.is_personal:
             text = " ".join([query.sql, *(arg for arg in args if isinstance(arg, str))]).lower()
-            read |= {name for name in settings.withheld if name in text or "pg_settings" in text}
+            reads_all = "pg_settings" in text or "pg_show_all_settings" in text
+            read |= {name for name in settings.withheld if reads_all or name in text}
         return frozenset(name for name in read if settings.get(name) is not None)
 
     async def _needs_a_transaction(

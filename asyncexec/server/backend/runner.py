@@ -208,7 +208,7 @@ class Runner:
             return HeldAnswer(Description((), batches[0].columns), batches, "SHOW")
         if (value := self.settings.shown(show.name)) is not None:
             return HeldAnswer.of_texts((Column(show.title, types.TEXT),), [value], "SHOW")
-        answer = await self.queries.start(Query(show.query()), (), None, AT_ONCE)
+        answer = await self.queries.start(Query(show.query(), is_personal=True), (), None, AT_ONCE)
         if isinstance(answer, QueryAnswer):
             answer.command = "SHOW"
         return answer
