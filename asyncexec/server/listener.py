@@ -22,7 +22,8 @@ from asyncexec.server.stream import ClientStream
 
 # Connections that have not yet said what they want. A cancel must get in when the server is full.
 MAX_NEWCOMERS = 1000
-_MAX_PROCESS_ID = 2**31 - 1
+# Above any real one, which pg_terminate_backend(pg_backend_pid()) would end on a shard.
+_PROCESS_IDS = (5_000_000, 2**31 - 1)
 
 
 def serve(executor: Executor, **options: Any) -> Server:
@@ -168,7 +169,7 @@ def _process_ids(peers: Peers) -> Iterator[int]:
     """Their remainder tells which worker has the client."""
     step = len(peers.paths)
     while True:
-        yield from range(step + peers.number, _MAX_PROCESS_ID, step)
+        yield from range(_PROCESS_IDS[0] * step + peers.number, _PROCESS_IDS[1], step)
 
 
 def _too_many() -> Error:
