@@ -66,6 +66,7 @@ class Audited(Operator):
     openings: Sequence[PlannedScan]
     audit: Audit
     alone: bool = False  # other shards run the same in transactions of their own
+    earlier: Mapping[Pool, Ledger] | None = None  # unique indexes that these lack count as new
 
     def inputs(self) -> Sequence[Input]:
         late = bool(self.openings)
@@ -81,7 +82,11 @@ class Audited(Operator):
         assert isinstance(scope, QueryScope)
         query, audit = scope.query, self.audit
         opened = await together(self._open(scope, scan) for scan in self.openings)
-        run = _Run(audit, query, dict(filter(None, opened)), alone=self.alone)
+        ledgers = {
+            shard: ledger.with_indexes_of(self.earlier[shard.pool]) if self.earlier else ledger
+            for shard, ledger in filter(None, opened)
+        }
+        run = _Run(audit, query, ledgers, alone=self.alone)
         await run.take_turns([cause for _, cause in self.steps])
         for number, (node, cause) in enumerate(self.steps, 1):
             async with scope.read(node) as batches:
@@ -136,7 +141,12 @@ class Audit:
         return other
 
     def of(
-        self, steps: Sequence[tuple[Node, Cause]], shards: Collection[Shard], *, alone: bool = False
+        self,
+        steps: Sequence[tuple[Node, Cause]],
+        shards: Collection[Shard],
+        *,
+        alone: bool = False,
+        earlier: Mapping[Pool, Ledger] | None = None,
     ) -> KeysChecked:
         """`shards` are those on which the steps may write."""
         layout = Layout(self.shards.by_name, self.shards.options)
@@ -153,7 +163,7 @@ class Audit:
             """Its table may not be the same afterwards."""
             return not (self.keys.is_deferred(key) and reshaped.isdisjoint(key.first.holder.path))
 
-        plan = Audited(steps, openings, self, alone)
+        plan = Audited(steps, openings, self, alone, earlier)
         first = is_due if flags and self.keys.pending else None
         return KeysChecked(plan, self.keys, first, last=not steps)
 

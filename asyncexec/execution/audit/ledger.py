@@ -189,6 +189,13 @@ class Ledger(NamedTuple):
         entries = (Entry(*row)._replace(counts=Counts(*row[-3])) for row in rows or ())
         return cls({entry.oid: entry for entry in entries}, counting, defers)
 
+    def with_indexes_of(self, earlier: Ledger) -> Ledger:
+        entries = {
+            oid: entry._replace(unique_indexes=earlier.entries.get(oid, entry).unique_indexes)
+            for oid, entry in self.entries.items()
+        }
+        return self._replace(entries=entries)
+
     def changes(self, before: Ledger, pool: Pool, *, complete: bool) -> Iterator[Change]:
         """If both are `complete`, they list the relations that were not written too."""
         for oid, entry in self.entries.items():

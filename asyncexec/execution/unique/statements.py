@@ -97,7 +97,7 @@ def as_argument(candidates: Batch) -> str:
 def keys_of(keys: Keys, index: Index) -> str:
     """A subquery: those of the candidates in $1."""
     typed = ", ".join(
-        f"pg_catalog.unnest({_array(keys, name)}::text[])::{kind} AS {quote.identifier(name)}"
+        f"pg_catalog.unnest({array_of(keys, name)}::text[])::{kind} AS {quote.identifier(name)}"
         for name, kind in index.columns
     )
     return sql.keys(sql.candidates(typed), index.values, index.predicate)
@@ -130,7 +130,7 @@ def lookups(keys: Keys, pool: Pool, *, locking: bool, effect: Effect = "locks") 
         parts = [
             f"SELECT {position}, n, {is_own('inserter')}, "
             "pg_catalog.concat_ws(' ', relation, tid, inserter, deleter) "
-            f"FROM {_holders(keys, index, locking)} "
+            f"FROM {holders(keys, index, locking=locking)} "
             "AS found(n, relation, tid, inserter, deleter)"
             for position, index in enumerate(own)
         ]
@@ -234,14 +234,15 @@ def twins(keys: Keys) -> KeyScan:
     return keys.kept("twins", make)
 
 
-def _array(keys: Keys, column: str) -> str:
+def array_of(keys: Keys, column: str) -> str:
     return f"($1::text[])[{keys.columns.index(column) + 1}]"
 
 
-def _holders(keys: Keys, index: Index, locking: bool) -> str:
+def holders(keys: Keys, index: Index, *, locking: bool = False) -> str:
+    """For a FROM clause: the rows that have the keys of the candidates in $1."""
     holder = index.holder
     if not holder.readable:
-        own = ", ".join(_array(keys, name) for name, _ in index.columns)
+        own = ", ".join(array_of(keys, name) for name, _ in index.columns)
         return f"{holder.finder}(ARRAY[{own}], {holder.regclass(index.name)}, {locking})"
     lock = "FOR NO KEY UPDATE" * locking
     return (

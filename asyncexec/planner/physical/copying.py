@@ -1,6 +1,7 @@
 """The nodes of `executor.copy`."""
 
 from asyncexec.catalog.catalog import Table
+from asyncexec.execution.unique.sequences import taking_draw_locks
 from asyncexec.kernels.conversion import Target
 from asyncexec.kernels.records import ASK_SHAPES
 from asyncexec.nodes.base import Node
@@ -12,6 +13,7 @@ from asyncexec.planner.logical.inserts import column_types
 from asyncexec.planner.logical.write_subplans import CopyIn, CopySource
 from asyncexec.planner.physical.parents import parent_finder
 from asyncexec.planner.physical.planner import PhysicalPlanner
+from asyncexec.planner.spanning_keys import unchecked_draws
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.protocol.guard import Guard
 from asyncexec.sql import quote
@@ -38,6 +40,7 @@ def build_copy_in(planner: PhysicalPlanner, copy: CopyIn) -> Node:
             guard=_guard(planner, table, name),
             settings=context.catalog.overrides(context.shards[name]),
             effect="writes" if name in counted else "repeats",
+            first=taking_draw_locks(unchecked_draws(context.catalog, table, name, copy.stored)),
         )
         for name in holders
     }

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from asyncexec import nodes
 from asyncexec.execution.unique.nodes import KeyedScan
+from asyncexec.execution.unique.sequences import taking_draw_locks
 from asyncexec.kernels.sorting import SortKey
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.evaluate import Evaluate
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.ranked_merge import RankedMerge
 from asyncexec.nodes.send import Send
+from asyncexec.planner.context import Context
 from asyncexec.planner.exchanges import SENT_REASON
 from asyncexec.planner.fuse_schemas import reads_one_plain_table
 from asyncexec.planner.logical.operators import Lock
@@ -21,8 +23,9 @@ from asyncexec.planner.logical.subplans import Evaluation, Exchange, Merge
 from asyncexec.planner.logical.tree import contains
 from asyncexec.planner.logical.unique_subplans import exported_types
 from asyncexec.planner.logical.write_subplans import Dispatch
-from asyncexec.planner.logical.writes import write_of
+from asyncexec.planner.logical.writes import write_of, writes_in
 from asyncexec.planner.physical.planner import PhysicalPlanner
+from asyncexec.planner.spanning_keys import adds_rows, given_columns, unchecked_draws
 from asyncexec.planner.sqlgen.unions import union_of
 from asyncexec.sql.deparse import Template
 from asyncexec.values import types
@@ -89,7 +92,7 @@ class Statements(NamedTuple):
                 dispatch.columns,
                 effect=dispatch.effect,
                 copies=dispatch.copies,
-                first=dispatch.first,
+                first=dispatch.first or _draw_locks(context, dispatch, shard.name),
             )
             if keys := dispatch.keys:
                 hidden = exported_types(write_of(dispatch.block).target.table, keys)
@@ -102,6 +105,18 @@ class Statements(NamedTuple):
 
     def supplied(self, body: Node) -> Node:
         return Send(self.inputs, body, "a write is sent what it reads") if self.inputs else body
+
+
+def _draw_locks(context: Context, dispatch: Dispatch, shard: str) -> str:
+    writes = map(write_of, writes_in(dispatch.block) if dispatch.effect == "writes" else ())
+    return taking_draw_locks(
+        sequence
+        for write in writes
+        if adds_rows(write)
+        for sequence in unchecked_draws(
+            context.catalog, write.target.table, shard, given_columns(write)
+        )
+    )
 
 
 def build_dispatch(planner: PhysicalPlanner, dispatch: Dispatch) -> Node:

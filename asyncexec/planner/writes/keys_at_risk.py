@@ -24,8 +24,8 @@ from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.expressions import Call, ColumnRef
 from asyncexec.planner.logical.operators import Project
 from asyncexec.planner.logical.tree import Expr
-from asyncexec.planner.logical.writes import Insert, Merge, Modify, OnConflict, is_default, write_of
-from asyncexec.planner.spanning_keys import has_spanning_keys
+from asyncexec.planner.logical.writes import Insert, Modify, OnConflict, write_of
+from asyncexec.planner.spanning_keys import adds_rows, given_columns, has_spanning_keys
 from asyncexec.postgres.metadata_query import answers, question
 from asyncexec.postgres.protocol import messages
 from asyncexec.postgres.protocol.pipeline import Step
@@ -53,9 +53,7 @@ async def keys_at_risk(context: Context, block: Block, given: Collection[str]) -
     """`given` are the columns in which an INSERT gives some row a value of its own."""
     write, catalog = write_of(block), context.catalog
     table = write.target.table
-    inserts = isinstance(write, Insert) or (
-        isinstance(write, Merge) and bool(write.doing("INSERT"))
-    )
+    inserts = adds_rows(write)
     if not ((inserts or write.changes) and has_spanning_keys(catalog, table)):
         return None
     if any(relation.has_rules for relation in table.holders):
@@ -111,20 +109,6 @@ async def keys_at_risk(context: Context, block: Block, given: Collection[str]) -
 async def risks_keys(context: Context, block: Block) -> bool:
     """If so, the write must be an INSERT or an UPDATE that goes to its shards by itself."""
     return await keys_at_risk(context, block, given_columns(write_of(block))) is not None
-
-
-def given_columns(write: Modify) -> list[str]:
-    if isinstance(write, Merge):
-        inserted = (each for when in write.doing("INSERT") for each in when.assignments)
-        return [each.name for each in inserted if not is_default(each.value)]
-    if not isinstance(write, Insert):
-        return []
-    rows = write.value_rows
-    return [
-        name
-        for n, name in enumerate(write.given)
-        if rows is None or not all(is_default(row[n]) for row in rows)
-    ]
 
 
 def _computed_columns(table: Table) -> set[str]:

@@ -25,9 +25,10 @@ from asyncexec.planner.logical.unique_subplans import (
 )
 from asyncexec.planner.logical.write_subplans import CheckedInsert, Dispatch
 from asyncexec.planner.logical.writes import Insert, OnConflict, insert_of, write_of
+from asyncexec.planner.spanning_keys import given_columns
 from asyncexec.planner.sqlgen.defaults import default_value, is_fixed
 from asyncexec.planner.writes.dispatch import dispatch
-from asyncexec.planner.writes.keys_at_risk import AtRisk, given_columns, keys_at_risk
+from asyncexec.planner.writes.keys_at_risk import AtRisk, keys_at_risk
 from asyncexec.values.types import INTEGERS, STRINGS, Column, PgType
 
 

@@ -28,6 +28,7 @@ from asyncexec.runtime.stats import NodeStats
 from asyncexec.runtime.tasks import together
 from asyncexec.session.auditing import audit_for
 from asyncexec.session.context import StatementContext
+from asyncexec.session.each.keys import ConcurrentKeys, builds_a_key_concurrently, keys_within_reach
 from asyncexec.session.each.script import Script
 from asyncexec.session.preflight import reach_of
 from asyncexec.sql.code import Code, read_code
@@ -90,7 +91,12 @@ class NonAtomicRun:
                     ".",
                 ),
             )
+        builds = ConcurrentKeys(self._context, self._new_query)
+        if is_watched := self._audits and any(map(builds_a_key_concurrently, script.statements)):
+            await builds.begin(self._shards.values())
         await together(self._run_in_turn(name) for name in self._shards if script.on(name))
+        if is_watched:
+            await builds.check([s for s in self._shards.values() if s.name not in self._failures])
         if self._copies:
             await self._attempt(
                 [name for name in self._shards if name in self._copies], alone=False
@@ -187,6 +193,7 @@ class NonAtomicRun:
             *(written & {*self._script.replicated}),
             *(t for t in written & keys.keys() if reach.may_place_rows(reach.family(t), keys[t])),
         }
+        at_risk |= await keys_within_reach(self._context, reach, shard)
         if at_risk or reach.code.dynamic:
             raise UnsupportedError(
                 "this commits as it goes, so what it writes "

@@ -10,7 +10,8 @@ from tests.support.unique_keys import by_k
 TABLES = """CREATE TABLE t (k int, email text UNIQUE, n int DEFAULT 0);
     INSERT INTO t SELECT g, 'u' || g FROM generate_series(1, 6) g WHERE owns(g);
     CREATE TABLE seats (k int, seat int CONSTRAINT one_each UNIQUE DEFERRABLE INITIALLY DEFERRED);
-    INSERT INTO seats SELECT g, g FROM generate_series(1, 3) g WHERE owns(g);"""
+    INSERT INTO seats SELECT g, g FROM generate_series(1, 3) g WHERE owns(g);
+    CREATE TABLE jobs (k int, id serial PRIMARY KEY);"""
 INSERT = "INSERT INTO t VALUES ($1, $2)"
 MANY = "INSERT INTO t SELECT $1, $2 || g FROM generate_series(1, 200) g"
 WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
@@ -19,8 +20,8 @@ WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 @pytest.fixture
 async def two(fleet, connect):
     """Two executors of the same shards, and a way to start a statement that is to wait."""
-    made = await fleet(TABLES, placements=by_k("t", "seats"))
-    other = await connect(made.dsns, writable=True, placements=by_k("t", "seats"))
+    made = await fleet(TABLES, placements=by_k("t", "seats", "jobs"))
+    other = await connect(made.dsns, writable=True, placements=by_k("t", "seats", "jobs"))
 
     async def blocked(work):
         task = asyncio.ensure_future(work)
@@ -63,6 +64,22 @@ async def test_the_second_writer_of_a_key_waits_for_the_first(two):
         bulk = await blocked(other.run(MANY, 2, "d"))
     with raises("23505"):
         await bulk
+
+
+async def test_an_explicit_id_waits_only_for_one_who_may_have_drawn_it(two):
+    one, other, blocked = two
+    draw, give = "INSERT INTO jobs (k) VALUES (1) RETURNING id", "INSERT INTO jobs VALUES (2, $1)"
+    old = await one.fetchval(draw)
+    stride = await one.fetchval(draw) - old
+    await one.run("DELETE FROM jobs")
+    async with one.transaction() as tx:
+        drawn = await tx.fetchval(draw)
+        for free in (old, drawn + 1, drawn + 5 * stride):
+            await other.run(give, free)
+        waiting = await blocked(other.run(give, drawn))
+        assert await tx.fetchval(draw) == drawn + 6 * stride
+    with raises("23505"):
+        await waiting
 
 
 async def test_many_keys_keep_nobody_waiting_and_are_checked_again_at_the_commit(two):

@@ -127,3 +127,20 @@ async def test_rows_that_the_user_may_not_read(fleet, connect, session, cluster)
     assert len(finders) == 2
     for shard in made.shards:
         await shard.execute("RESET ROLE; DROP SCHEMA asyncexec CASCADE")
+
+
+async def test_statements_that_run_outside_a_transaction(fleet):
+    made = await fleet(
+        """CREATE TABLE t (k int, a int, b int); INSERT INTO t VALUES (NULL, 1, NULL);
+        CREATE PROCEDURE fill() LANGUAGE plpgsql AS 'BEGIN COMMIT; UPDATE t SET b = 1; END'"""
+    )
+    build = "CREATE UNIQUE INDEX CONCURRENTLY ON t ({})"
+    for sql in (build.format("a"), "ALTER TABLE t ADD UNIQUE (a)"):
+        with raises("23505"):
+            await made.executor.each(sql, atomic=False)
+    await made.executor.each(build.format("b"), atomic=False)
+    for shard in made.shards:
+        indexes = await shard.fetch("SELECT indexname FROM pg_indexes WHERE tablename = 't'")
+        assert indexes == [("t_b_idx",)]
+    with raises("0A000"):
+        await made.executor.each("CALL fill()", atomic=False)
