@@ -7,7 +7,7 @@ from itertools import count
 import asyncpg
 
 import asyncexec
-from bench import compound_writes
+from bench import compound_writes, unique_keys
 from bench.fixtures import far_away
 from bench.harness import median, race
 
@@ -65,3 +65,4 @@ async def run(fixtures, report):
     await serial_ids(fixtures, report)
     await compound_writes.run(fixtures, report)
     await many_rows(fixtures, report)
+    await unique_keys.run(fixtures, report)
