@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from asyncexec.planner.isolation.labels import Labels, first_of, in_byte_order, refusal
+from asyncexec.planner.isolation.labels import (
+    PICK_A_VALUE,
+    Labels,
+    first_of,
+    in_byte_order,
+    refusal,
+)
 from asyncexec.planner.logical.aggregates import function_of
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.expressions import (
@@ -27,7 +33,7 @@ from asyncexec.planner.logical.sources import Term
 from asyncexec.planner.logical.tree import Expr, signature
 from asyncexec.sql.tree import Tree
 
-_IGNORE_REPEATS = frozenset({"min", "max", "bit_and", "bit_or", "any_value"})
+_IGNORE_REPEATS = PICK_A_VALUE | {"bit_and", "bit_or"}
 
 
 def grouped_by_tenant(

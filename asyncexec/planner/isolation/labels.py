@@ -10,6 +10,7 @@ from asyncexec.errors import Option, Phrase, UnsupportedError
 from asyncexec.planner.logical.builders import aggregate
 from asyncexec.planner.logical.conditions import equals
 from asyncexec.planner.logical.expressions import (
+    Call,
     ColumnRef,
     expression,
     fields_of,
@@ -23,6 +24,7 @@ from asyncexec.planner.logical.tree import Expr, signature
 from asyncexec.sql.tree import strings
 
 LABEL = "(shard)"  # the output in which a subquery passes its rows' labels on
+PICK_A_VALUE = frozenset({"min", "max", "any_value"})
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Labels:
     optional: set[Source] = field(default_factory=set)  # an outer join may make them NULL
     # While the clauses after a GROUP BY are rewritten, the label of its groups.
     groups: dict[Level, Expr | None] = field(default_factory=dict)
+    # The subqueries whose one value is an id, in the tenant of the row that they refer to.
+    id_values: set[Level] = field(default_factory=set)
     excluded: Source | None = None  # what ON CONFLICT's row of that name is a row of
 
     def of(self, source: Source, seen_from: Level | None = None) -> Expr | None:
@@ -141,6 +145,9 @@ class Labels:
                 yield _Id(term, value)
         elif kind in ("TypeCast", "CollateClause"):
             yield from self._ids(fields["arg"])
+        elif isinstance(value, Call) and value.aggregate_of and value.name in PICK_A_VALUE:
+            for argument in value.fields.get("args", ()):  # an id only if its group has a label
+                yield from (_Id(each.term, value) for each in self._ids(argument))
         elif kind == "CaseExpr":
             results = [each["CaseWhen"]["result"] for each in fields["args"]]
             for result in filter(None, [*results, fields.get("defresult")]):

@@ -293,6 +293,8 @@ class _Rewriter:
         member = link.form is Form.ANY and link.operator in ((), ("=",))
         block, shape, within = self._query(link.block, pairs=member or link.form is Form.EXISTS)
         link = replace(link, block=block, tested=self._values(link.tested))
+        if link.form is Form.VALUE and within and shape and shape.traits.keys:
+            self._labels.id_values.add(block.level)
         if not (member and shape) or within:
             return link
         level = self._open[-1].level

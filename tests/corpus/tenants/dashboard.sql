@@ -90,6 +90,10 @@ SELECT total FROM orders WHERE user_id = (SELECT user_id FROM orders WHERE total
 SELECT count(*) FROM orders WHERE user_id <> (SELECT user_id FROM orders ORDER BY total LIMIT 1)
 SELECT (SELECT count(DISTINCT user_id) FROM orders) * 100 / (SELECT count(*) FROM users)
 SELECT json_array_length(json_agg(t)) FROM (SELECT user_id, count(*) FROM orders GROUP BY 1) t
+SELECT name, (SELECT count(*) FROM orders WHERE agent_id IS NOT DISTINCT FROM u.boss_id) FROM users u
+SELECT count(DISTINCT x) FROM (SELECT (SELECT agent_id FROM orders WHERE user_id = u.id ORDER BY total LIMIT 1) x FROM users u) t
+SELECT count(*) FROM (SELECT max(agent_id) AS m FROM orders GROUP BY user_id) t GROUP BY m
+SELECT total FROM orders WHERE id IN (SELECT max(id) FROM orders GROUP BY user_id)
 -- Common table expressions and set operations.
 WITH s AS (SELECT user_id, sum(total) AS t FROM orders GROUP BY 1) SELECT name, t FROM users JOIN s ON user_id = id WHERE t > (SELECT avg(t) FROM s)
 WITH a (x_id, d) AS (SELECT DISTINCT user_id, day FROM orders) SELECT a.d, count(b.x_id) FROM a LEFT JOIN a b ON b.x_id = a.x_id AND b.d = a.d + 1 GROUP BY 1
