@@ -32,13 +32,14 @@ _PRINTING_ALIKE = (
     ("quote_all_identifiers", "off"),
     ("jit", "off"),
 )
-# $1 is a tenant's schema, or empty. $2 is the names wanted, or empty.
+# $1 is a tenant's schema, or empty. $2 is the names wanted, or empty. The executor's own tables are
+# made only where they are needed, so they are left out.
 _TABLES = """
 WITH tables AS (
     SELECT c.oid, c.relkind, c.reltuples, c.oid::pg_catalog.regclass::text AS name
     FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT c.relispartition
-      AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
+      AND n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', 'asyncexec')
       AND ($1::text[] = '{}' OR n.nspname = ANY ($1::text[])
            OR n.nspname = 'public' AND pg_catalog.pg_table_is_visible(c.oid))
       AND ($2::text[] = '{}' OR c.oid IN (

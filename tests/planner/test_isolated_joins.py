@@ -21,7 +21,7 @@ from sqlalchemy.orm import (
 import asyncexec
 from tests.support import tenant_shop
 from tests.support.random_tenant_queries import random_query
-from tests.support.soak import share
+from tests.support.soak import SOAKING, share
 from tests.support.tenant_shop import ID_SPAN, TENANTS, disagreement
 
 _CORPUS = Path(__file__).parents[1] / "corpus" / "tenants" / "dashboard.sql"
@@ -58,13 +58,13 @@ async def assert_all_agree(one_server, cases):
 
 
 async def test_a_dashboard(schemas, apart, one_server):
-    cases = [(schemas, sql) for sql in share(DASHBOARD, 2, "schemas")]
-    cases += ((apart, sql) for sql in share(DASHBOARD, 8, "databases"))
+    cases = [(schemas, sql) for sql in share(DASHBOARD, 3, "schemas")]
+    cases += ((apart, sql) for sql in share(DASHBOARD, 16, "databases"))
     await assert_all_agree(one_server, cases)
 
 
 async def test_random_queries(schemas, apart, one_server):
-    seeds = share(range(int(os.environ.get("ASYNCEXEC_SEEDS", 400))), 40, "joins")
+    seeds = share(range(int(os.environ.get("ASYNCEXEC_SEEDS", 400))), 80, "joins")
     await assert_all_agree(one_server, [((schemas, apart)[n % 2], random_query(n)) for n in seeds])
 
 
@@ -141,7 +141,7 @@ WRITES = [
 ]
 
 
-@pytest.mark.parametrize("chosen", [(1,), (0, 2)])
+@pytest.mark.parametrize("chosen", [(0, 2), *[(1,)] * SOAKING])
 async def test_writes(schemas, one_server, chosen):
     names, numbers = ", ".join(f"'t{n}'" for n in chosen), ", ".join(map(str, chosen))
     ours = {table: f"{table}._shard IN ({names})" for table in ("users", "orders")}
