@@ -123,9 +123,9 @@ def report():
     print(customers.update_or_create(email="c0@x.org", defaults={"profile": {}})[1])
     again = [customers.model(email=f"c{number}@x.org") for number in range(4, 8)]
     customers.bulk_create(again, ignore_conflicts=True)
-    moved = purchases.filter(tags=None).order_by("customer__email", "amount").first()
-    for moved.customer in everyone[:3]:
-        moved.save()
+    cheapest = purchases.order_by("amount", "customer__email").first()
+    cheapest.status = "paid"
+    cheapest.save()
     print(customers.count(), sorted(customers.filter(email__startswith="c").delete()[1].items()))
 
 
