@@ -15,6 +15,7 @@ from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol.settings import Settings
 from asyncexec.storage.file_set import FileSet
 from asyncexec.topology.common_settings import CommonSettings
+from asyncexec.topology.session_settings import SessionSettings
 from asyncexec.topology.shard import Shard
 from asyncexec.topology.shards import Shards
 from asyncexec.topology.single_flight import Fetch, Reachability
@@ -150,6 +151,8 @@ class Catalog:
         """What a name in the configuration means on a shard that has been read."""
         schema, _, bare = name.partition(".")
         table = self._look_up(name, (), {shard.name: shard})
+        if not (bare or shard.schema):
+            schema, bare = "public", name
         return table if table.relations else self._look_up(bare, [schema], {shard.name: shard})
 
     def referenced(self, schema: str, name: str, shard: str) -> Table:
@@ -346,10 +349,8 @@ class Catalog:
             for schema, name in relation.ancestors:
                 if (full := f"{schema}.{name}") in self.declared_names:
                     return full
-                if name in self.declared_names:
-                    seen = self._look_up(name, (), {shard: shards[shard]}).relations.get(shard)
-                    if seen is not None and seen.schema == schema:
-                        return name
+                if name in self.declared_names and self._has_bare_name(schema, name, shards[shard]):
+                    return name
         return ""
 
     def _with_files(
@@ -391,15 +392,24 @@ class Catalog:
     def _declared_as(
         self, table: Table, qualified: bool, shards: Mapping[str, Shard], names: Collection[str]
     ) -> str:
-        """A bare name in the configuration means what it would in a query."""
         for shard, relation in table.relations.items():
             if (full := f"{relation.schema}.{table.name}") in names:
                 return full
-            if qualified:
-                bare = self._look_up(table.name, (), {shard: shards[shard]}).relations.get(shard)
-                if bare is not relation:
-                    return ""
+            if qualified and not self._has_bare_name(relation.schema, table.name, shards[shard]):
+                return ""
         return table.name
+
+    def _has_bare_name(self, schema: str, name: str, shard: Shard) -> bool:
+        """A bare name in the configuration means what it would in a query.
+
+        But no session's path, such as the empty one of a dump, undeclares a table of `public`.
+        """
+        seen = self._look_up(name, (), {shard.name: shard}).relations.get(shard.name)
+        if schema == "public" and not shard.schema:
+            chosen = self.settings.get("search_path")
+            if seen is None or chosen != SessionSettings(self.options.settings).get("search_path"):
+                return True
+        return seen is not None and seen.schema == schema
 
     def _means_the_shard(self, qualifier: str, name: str, shards: Mapping[str, Shard]) -> bool:
         shard = self.all_shards[qualifier]

@@ -31,6 +31,8 @@ def is_unplaced(catalog: Catalog, table: Table) -> bool:
     """Whether several shards may have it, and nothing says which is to take a row."""
     if table.replicated or table.named_shard or len(table.holders) + len(table.unread) < 2:
         return False
+    if table.name in catalog.declared_names:  # it may be that one, off the session's path
+        return False
     is_a_view = any(relation.view_query for relation in table.holders)
     return not (is_a_view or are_kept_apart(catalog) or is_anchored(catalog, table))
 

@@ -31,6 +31,8 @@ _ROOTS = r"""roots AS (
         WHEN c.relname::text <> d.declared THEN n.nspname || '.' || c.relname = d.declared
         WHEN n.nspname::text IN (SELECT pg_catalog.unnest($3::text[])) THEN true
         WHEN 'plain' = ANY ($4::text[]) THEN pg_catalog.pg_table_is_visible(c.oid)
+            OR n.nspname = 'public'
+                AND pg_catalog.to_regclass(pg_catalog.quote_ident(c.relname)) IS NULL
         WHEN n.nspname = 'public' THEN (
             SELECT pg_catalog.count(*) FROM pg_catalog.pg_class o
             JOIN pg_catalog.pg_namespace t ON t.oid = o.relnamespace

@@ -36,7 +36,7 @@ CREATE TABLE public.users (unused int); {OWN}
 """
 PSQL = [
     *(r"\d \dt \di \dv \df \dn \dT".split()),
-    *(rf"\d {name}" for name in ("posts", "names", "rare", "visits", "nothing")),
+    *(rf"\d {name}" for name in ("posts", "names", "rare", "rare_pkey", "visits", "nothing")),
     r"\d+ users",
 ]
 QUERIES = [

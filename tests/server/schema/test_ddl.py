@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from tests.support.fleet import T
+from tests.support.programs import run
 
 FIXED = "CREATE TABLE kinds (id int PRIMARY KEY); INSERT INTO kinds VALUES (1), (2);"
 TENANTS = """
@@ -203,3 +204,23 @@ async def test_statements_that_want_one_table_queue(fleet, serve, session):
     await asyncio.gather(*map(migrate, range(3)))
     row = await (await session(dsn)).fetchrow("SELECT * FROM t WHERE k = 1")
     assert (len(row), row["b"]) == (15, 112)
+
+
+@pytest.mark.clients
+async def test_a_dump_of_one_server_is_restored(pair, serve, session, new_database, tmp_path):
+    """It empties the search path, and names each table with its schema."""
+    source = await new_database(f"""{FIXED}
+        CREATE TABLE t (k serial PRIMARY KEY, a text UNIQUE, b int REFERENCES kinds);
+        INSERT INTO t (a, b) SELECT g, 1 FROM generate_series(1, 8) g""")
+    await run("pg_dump", "-f", dump := tmp_path / "dump.sql", source)
+    shop = await pair(replicated=["kinds"])
+    dsn = (await serve(shop.executor)).dsn
+    await run("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", dump, dsn)
+    counts = "SELECT count(*), (SELECT count(*) FROM public.kinds) FROM public.t"
+    assert [tuple(await shard.fetchrow(counts)) for shard in shop.shards] == [(4, 2), (4, 2)]
+    client = await session(dsn)
+    await client.execute("SET search_path = ''")
+    assert tuple(await client.fetchrow(counts)) == (8, 2)
+    assert await client.fetchval("INSERT INTO public.t DEFAULT VALUES RETURNING k") > 8
+    with pytest.raises(asyncpg.UniqueViolationError):
+        await client.execute("INSERT INTO public.t VALUES (100, '1')")

@@ -20,10 +20,22 @@ Row = dict[str, Any]
 DEFAULT_COLLATION = 100
 _HEAP = 2
 
+_COLUMNS = """ARRAY(
+    SELECT pg_catalog.to_jsonb(a) - ARRAY['attacl', 'attmissingval']
+        || pg_catalog.jsonb_build_object(
+            'type', (SELECT CASE WHEN typnamespace = 11 OR place IS NOT NULL THEN ''
+                                 ELSE typnamespace::pg_catalog.regnamespace || '.' END
+                            || pg_catalog.quote_ident(typname)
+                     FROM pg_catalog.pg_type t LEFT JOIN schemas n ON n.oid = typnamespace
+                     WHERE t.oid = atttypid),
+            'default', (SELECT pg_catalog.pg_get_expr(adbin, adrelid) FROM pg_catalog.pg_attrdef
+                        WHERE (adrelid, adnum) = (attrelid, attnum)),
+            'comment', pg_catalog.col_description(attrelid, attnum))
+    FROM pg_catalog.pg_attribute a WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped)"""
 # $1 are the tenants to look at, and $2 all the schemas that are not the client's or not shown under
 # their own names. $3 has the schema in which tenants' tables are shown, if any, and $4 the tables
 # that are known. Each catalog row comes with what the catalog's functions say of it.
-_TABLES = """
+_TABLES = f"""
 WITH known AS (SELECT one::jsonb ->> 0 AS schema, one::jsonb ->> 1 AS name
                FROM pg_catalog.unnest($4::text[]) AS one),
 schemas AS MATERIALIZED (
@@ -44,23 +56,13 @@ SELECT pg_catalog.json_build_array(
     shown, relname, pg_catalog.pg_get_userbyid(relowner),
     pg_catalog.to_jsonb(c) - ARRAY['relacl', 'relpartbound'],
     ARRAY(SELECT name FROM pg_catalog.unnest(
-              '{SELECT,INSERT,UPDATE,DELETE,TRUNCATE,REFERENCES,TRIGGER}'::text[]) AS name
+              '{{SELECT,INSERT,UPDATE,DELETE,TRUNCATE,REFERENCES,TRIGGER}}'::text[]) AS name
           WHERE pg_catalog.has_table_privilege(c.oid, name)),
-    ARRAY(SELECT pg_catalog.to_jsonb(a) - ARRAY['attacl', 'attmissingval']
-                 || pg_catalog.jsonb_build_object(
-            'type', (SELECT CASE WHEN typnamespace = 11 OR place IS NOT NULL THEN ''
-                                 ELSE typnamespace::pg_catalog.regnamespace || '.' END
-                            || pg_catalog.quote_ident(typname)
-                     FROM pg_catalog.pg_type t LEFT JOIN schemas n ON n.oid = typnamespace
-                     WHERE t.oid = atttypid),
-            'default', (SELECT pg_catalog.pg_get_expr(adbin, adrelid) FROM pg_catalog.pg_attrdef
-                        WHERE (adrelid, adnum) = (attrelid, attnum)),
-            'comment', pg_catalog.col_description(attrelid, attnum))
-          FROM pg_catalog.pg_attribute a
-          WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+    {_COLUMNS.format("c.oid")},
     ARRAY(SELECT pg_catalog.to_jsonb(i) - ARRAY['indexprs', 'indpred']
                  || pg_catalog.jsonb_build_object(
-            'class', pg_catalog.to_jsonb(ic), 'definitions', ARRAY(
+            'class', pg_catalog.to_jsonb(ic), 'columns', {_COLUMNS.format("ic.oid")},
+            'definitions', ARRAY(
                 SELECT pg_catalog.pg_get_indexdef(indexrelid, n, true)
                 FROM pg_catalog.generate_series(0, indnatts) AS n))
           FROM pg_catalog.pg_index i JOIN pg_catalog.pg_class ic ON ic.oid = indexrelid
@@ -91,7 +93,8 @@ class AbsentTable(NamedTuple):
 
     @property
     def types(self) -> list[str]:
-        return [column["type"] for column in self.columns]
+        lists = [self.columns, *(index["columns"] for index in self.indexes)]
+        return [column["type"] for columns in lists for column in columns]
 
 
 async def describe_absent_tables(

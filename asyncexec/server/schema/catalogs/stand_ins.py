@@ -106,6 +106,8 @@ class StandIns:
 
     def _add_index(self, table: AbsentTable, oid: int, index: Row) -> int:
         own = self._add_relation(table, index["class"])
+        for column in index["columns"]:
+            self._add_column(table, own, column)
         vectors = {
             name: " ".join(map(str, value)) if isinstance(value := index[name], list) else value
             for name in ("indkey", "indcollation", "indclass", "indoption")

@@ -46,10 +46,11 @@ SELECT pg_catalog.json_build_array(
 # The OIDs of the types $1 and of the roles $2. The empty name stands for the user.
 _OIDS = """
 SELECT pg_catalog.json_build_array(
-    (SELECT pg_catalog.json_object_agg(name, CASE
-        WHEN name !~ '[.]' OR pg_catalog.has_schema_privilege(pg_catalog.to_regnamespace(
-            pg_catalog.quote_ident((pg_catalog.parse_ident(name, false))[1])), 'USAGE')
-        THEN pg_catalog.to_regtype(name)::oid::int8 END)
+    (SELECT pg_catalog.json_object_agg(name, coalesce(
+        (SELECT oid FROM pg_catalog.pg_type
+         WHERE typname = (pg_catalog.parse_ident(name, false))[2]::name AND name =
+             typnamespace::pg_catalog.regnamespace || '.' || pg_catalog.quote_ident(typname)),
+        CASE WHEN name !~ '[.]' THEN pg_catalog.to_regtype(name) END)::int8)
      FROM pg_catalog.unnest($1::text[]) AS name),
     (SELECT pg_catalog.json_object_agg(name, oid::int8) FROM pg_catalog.unnest($2::text[]) AS name
      JOIN pg_catalog.pg_roles ON rolname = coalesce(nullif(name, ''), CURRENT_USER)))"""
