@@ -49,24 +49,31 @@ KEYS = Fact(
 )
 PARENTS = Fact("pg_catalog.pg_inherits", "inhrelid IN ({})", hash_of("inhparent"))
 POLICIES = Fact("pg_catalog.pg_policy", "polrelid IN ({})", hash_of("oid, xmin"))
-# A view's query is printed with the present names of what it uses.
-QUERY = Fact(
-    "pg_catalog.pg_class c JOIN pg_catalog.pg_rewrite r ON r.ev_class = c.oid",
-    "c.oid IN ({}) AND r.ev_type = '1'",
-    hash_of(
-        views.VERSION,
-        Fact(
-            "pg_catalog.pg_depend",
-            "(classid, objid) = (r.tableoid, r.oid)",
-            hash_of(
-                "refobjid, refobjsubid",
-                _unquoted(
-                    "(pg_catalog.pg_identify_object(refclassid, refobjid, refobjsubid)).identity"
+
+
+_IDENTITY = "(pg_catalog.pg_identify_object(refclassid, refobjid, refobjsubid)).identity"
+
+
+def of_a_query(version: str) -> Fact:
+    """A view's query is printed with the present names of what it uses."""
+    return Fact(
+        "pg_catalog.pg_class c JOIN pg_catalog.pg_rewrite r ON r.ev_class = c.oid",
+        "c.oid IN ({}) AND r.ev_type = '1'",
+        hash_of(
+            version,
+            Fact(
+                "pg_catalog.pg_depend",
+                "(classid, objid) = (r.tableoid, r.oid)",
+                hash_of(
+                    "refobjid, refobjsubid",
+                    _unquoted(_IDENTITY),
                 ),
-            ),
-        ).of(),
-    ),
-)
+            ).of(),
+        ),
+    )
+
+
+QUERY = of_a_query(views.VERSION)
 DEFAULTS = Fact("pg_catalog.pg_attrdef", "adrelid IN ({})", hash_of("adnum, oid"))
 # Foreign keys and deferrable constraints are triggers too.
 TRIGGERS = Fact("pg_catalog.pg_trigger", "tgrelid IN ({})", _TRIGGER)

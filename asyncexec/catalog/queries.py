@@ -123,8 +123,9 @@ def relations(*, writable: bool, with_parents: bool) -> str:
 
     The fingerprints come first: what is printed later can be newer than they are, but not older.
     """
+    once = {fingerprints.QUERY: fingerprints.of_a_query("v.version")}  # it is costly to plan
     sums = ", ".join(
-        f"CASE WHEN {needed} THEN {fact.of('own.oid')} ELSE 0 END"
+        f"CASE WHEN {needed} THEN {once.get(fact, fact).of('own.oid')} ELSE 0 END"
         for fact, needed in facts_of_relations(writable=writable).items()
     )
     return f"""
@@ -137,7 +138,7 @@ SELECT pg_catalog.json_build_object(
     'schema', n.nspname, 'name', c.relname, 'kind', c.relkind, 'rows', c.reltuples,
     'columns', {_COLUMNS}, 'ancestors', {_ANCESTORS}, 'locks', {_LOCKS},
     'query', {_QUERY},
-    'view_version', CASE WHEN c.relkind = 'v' THEN {views.VERSION} END,
+    'view_version', CASE WHEN c.relkind = 'v' THEN v.version END,
     'has_subclass', c.relhassubclass,
     'foreign_keys', {foreign_keys.OF_A_RELATION if with_parents else "NULL"},
     'has_rules', c.relhasrules
@@ -153,6 +154,8 @@ JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN pg_catalog.pg_constraint k ON k.conrelid = c.oid
     AND k.contype = 'p' AND NOT k.condeferrable
 LEFT JOIN pg_catalog.pg_rewrite r ON r.ev_class = c.oid AND r.ev_type = '1'
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN r.oid IS NOT NULL THEN {views.VERSION} END OFFSET 0) AS v(version)
 WHERE {fingerprints.RELATION_KINDS} AND c.relname IN (
     SELECT pg_catalog.unnest($1::name[]) UNION
     {f"{foreign_keys.WITH_PARENTS} UNION" if with_parents else ""}

@@ -239,12 +239,10 @@ async def test_policies_and_privileges(connect, cluster, database, session):
         ):
             await assert_agrees(executor, oracle, sql)
     assert await executor.fetchval("SELECT count(DISTINCT _shard) FROM notes") == 3
-    with pytest.raises(asyncexec.PlanError, match="row-level security"):
-        await executor.run("SELECT * FROM bypassing")
+    await assert_agrees(executor, oracle, "SELECT * FROM bypassing")
     assert await executor.fetchval("SELECT count(*) FROM s0.bypassing") == 13
     assert await (await connect(admins[1:])).fetchval("SELECT count(*) FROM bypassing") == 40
 
     assert await executor.fetchval("SELECT count(*) FROM barrier") == 3
     await (await session(admins[1])).execute("ALTER TABLE teams ENABLE ROW LEVEL SECURITY")
-    with pytest.raises(asyncexec.PlanError, match="row-level security"):
-        await executor.run("SELECT count(*) FROM barrier")
+    assert await executor.fetchval("SELECT count(*) FROM barrier") == 3

@@ -15,6 +15,7 @@ from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.expressions import Call, ColumnRef
 from asyncexec.planner.logical.moments import moment_of
 from asyncexec.planner.logical.tree import find
+from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.sql.relations import written_references
 from asyncexec.sql.tree import Tree, strings
 from asyncexec.topology.shard import Shard
@@ -165,11 +166,14 @@ class Calls:
             bound.obstacles[call.name] = "runs a query that it is given as text"
         bound.volatile |= call.volatile
         bound.may_write |= may_write
+        of_tenants = are_kept_apart(self._catalog)
+        if is_shared and of_tenants:
+            is_shared = self._means_the_same_in_all(found or ())
         bound.opaque_functions += [call.name] * (may_read and not is_shared)
         if may_read and self._catalog.options.runs_per_tenant:
             call = self._in_tenants(call, path)
-            if is_shared and self._means_the_same_in_all(_together(found or ())):
-                call = replace(call, needs_tenant=None)
+        if may_read and of_tenants and found:
+            call = replace(call, needs_tenant=None if is_shared else f"{call.name}()")
         return call
 
     def _meanings(
@@ -208,13 +212,14 @@ class Calls:
     def _is_users(self, path: Sequence[str]) -> bool:
         return any(f.is_users for f in self.overloads(path)) and not self._is_trusted(path)
 
-    def _means_the_same_in_all(self, footprint: Footprint) -> bool:
+    def _means_the_same_in_all(self, meanings: Sequence[tuple[Routine, Footprint]]) -> bool:
         """Of the tenants: nothing in it is a tenant's own, or is looked up by the path."""
-        own = {shard.schema for shard in self._shards.values()}
+        footprint, own = _together(meanings), {shard.schema for shard in self._shards.values()}
+        overloads = [routine.parameters for routine, _ in meanings if routine.kind]
         reached = footprint.reached
-        return not (footprint.may_write or reached.uses_the_path) and own.isdisjoint(
-            reached.schemas
-        )
+        differs = len({*overloads}) < len(overloads) or "current_database" in reached.functions
+        is_own = footprint.may_write or reached.uses_the_path or own & reached.schemas
+        return not (differs or is_own)
 
     def varies(self, kind: str, fields: Tree) -> bool:
         """Of a node that is not bound: whether two servers may compute it differently."""
