@@ -80,7 +80,7 @@ async def _inspect(sources: Sources) -> _Findings:
         )
         replicated.update(() if replicated else alike)
         proposal = None
-        if not (placed or inspector.options.isolated):
+        if not (placed or inspector.options.isolated or inspector.has_tenants):
             with suppress(Error):  # it is only advice
                 proposal = await propose(inspector, layouts, edges, replicated)
         following = followers(edges, proposal.keys if proposal else placed, replicated)

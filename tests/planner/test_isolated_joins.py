@@ -205,6 +205,9 @@ async def test_what_cannot_be_told_apart_is_refused(schemas):
     ]:
         with pytest.raises(asyncexec.UnsupportedError, match='isolated="joins"'):
             await schemas.run(sql)
+    assert await schemas.fetchval("SELECT array_agg(DISTINCT _shard) FROM users") == [*TENANTS]
+    with pytest.raises(asyncexec.PlanError, match="42703"):
+        await schemas.run("SELECT FROM users JOIN orders USING (name)")
     with pytest.raises(asyncexec.ConfigurationError, match='or "joins"'):
         schemas.using(isolated="join")
 

@@ -29,7 +29,7 @@ from asyncexec.planner.logical.operators import (
     members_field,
     resolved,
 )
-from asyncexec.planner.logical.sources import Term
+from asyncexec.planner.logical.sources import SHARD, Term
 from asyncexec.planner.logical.tree import Expr, signature
 from asyncexec.sql.tree import Tree
 
@@ -69,7 +69,8 @@ def with_distinct_ids(labels: Labels, call: Call) -> Call:
     """For an aggregate with DISTINCT, whose rows may be of several tenants."""
     [value, *_], name = call.fields["args"], function_of(call) or call.name
     label = labels.of_keys([value])
-    if label is None or name in _IGNORE_REPEATS:
+    only_names = all(key[0].term[1] == SHARD for key in labels.keys_in([value]))
+    if label is None or only_names or name in _IGNORE_REPEATS:
         return call
     if name != "count":
         raise refusal(

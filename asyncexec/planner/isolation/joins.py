@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from asyncexec.errors import PlanError
 from asyncexec.planner.isolation.labels import (
     Label,
     Labels,
@@ -16,9 +17,9 @@ from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.conditions import conjunction, conjuncts, equalities
 from asyncexec.planner.logical.expressions import ColumnRef, expression
 from asyncexec.planner.logical.origins import Origins
-from asyncexec.planner.logical.relations import FromItem, Join, Leaf, leaves
+from asyncexec.planner.logical.relations import FromItem, FunctionScan, Join, Leaf, leaves
 from asyncexec.planner.logical.sources import Binding, Source, TableSource
-from asyncexec.planner.logical.tree import Expr, find, transform, transform_parts
+from asyncexec.planner.logical.tree import Expr, contains, find, transform, transform_parts
 from asyncexec.values.types import INTEGERS
 
 
@@ -120,8 +121,11 @@ def without_using(block: Block) -> Block:
             return transform(item, spelt)
         left, right = with_on(item.left), with_on(item.right)
         on = conjunction(transform(item.conditions, spelt))
-        if len(item.using_equalities) < len(item.using):
-            raise unknown_columns()
+        for name in sorted({*item.using} - {c.path[0] for c in find(item.conditions, ColumnRef)}):
+            if contains(item, FunctionScan):
+                raise unknown_columns()
+            message = f'column "{name}" specified in USING clause does not exist in both tables'
+            raise PlanError(message, sqlstate="42703")
         for a, b in (find(equality, ColumnRef) for equality in item.using_equalities):
             kept = b if item.kind == "right" else a
             values = [spelt(side) or side for side in (kept, a if kept is b else b)]
