@@ -61,7 +61,7 @@ def _check(context: Context, table: Table, test: Bound) -> None:
             hint=Phrase(
                 "Place those tables by the key that the policy joins on, or replicate "
                 "them. If each shard's own rows are meant, use ",
-                Option.ISOLATED,
+                Option.ISOLATED_JOINS,
                 " or ",
                 Option.ONLY,
                 ".",
