@@ -67,7 +67,7 @@ def require_a_tenant(bound: Bound, block: Block, shard: str) -> None:
                     Option.ONLY,
                     ", or use it in a subquery in FROM that reads a "
                     "tenant's table. Give a shared sequence or table its schema, and list a "
-                    "function that reads no tenant's table in trusted_functions.",
+                    "function that gives the same in every tenant in trusted_functions.",
                 ),
             )
 

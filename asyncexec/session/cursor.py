@@ -93,7 +93,7 @@ class Cursor:
     @property
     def failures(self) -> dict[str, Error]:
         query = self._opened
-        return {**self.portal.failures, **query.failures, **query.excused}
+        return self.portal.restated({**self.portal.failures, **query.failures, **query.excused})
 
     @property
     def stats(self) -> QueryStats:

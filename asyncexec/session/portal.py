@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -83,7 +84,9 @@ class Portal:
     ) -> None:
         self._planning = planning
         # Planning may rewrite it.
-        self._text = planning.query if isinstance(planning.query, str) else None
+        query = planning.query
+        query = query.origin[0] if isinstance(query, Select) and query.origin else query
+        self._text = query if isinstance(query, str) else None
         self._data = data
         self._first_row_only = first_row_only
         # The planning's, or one with the transaction that a stream which writes has begun.
@@ -153,6 +156,7 @@ class Portal:
         columns = query.columns or ()
         changed = None if columns and not query.reports_status else query.affected_rows
         failures = {**query.failures, **self._planning.failures, **query.excused}
+        failures = failures and self.restated(failures)
         return Outcome(columns, batches, changed, failures, query.stats)
 
     async def start(self, *, measuring: bool = False) -> Query:
@@ -259,6 +263,13 @@ class Portal:
     def failures(self) -> dict[str, Error]:
         """Beside its query's own: of the shards that its plan or its commit did without."""
         return {**self._planning.failures, **self._unfinished}
+
+    def restated(self, failures: dict[str, Error]) -> dict[str, Error]:
+        """Copies, since a shard that is down gives one error to many statements."""
+        own = {shard: copy(error) for shard, error in failures.items()}
+        for error in own.values():
+            self._restate(error)
+        return own
 
     def _restate(self, error: BaseException) -> None:
         if isinstance(error, Error) and self._text is not None:

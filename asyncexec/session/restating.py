@@ -32,6 +32,12 @@ def restate(error: Error, text: str) -> None:
             error.position = _same_place(sent, position, text)
 
 
+def withhold_sql(error: Error) -> None:
+    """For a command, whose own text no shard was sent."""
+    error.shard_sql = error.shard_sql or error.sql
+    error.sql = error.position = error.context = None
+
+
 def _same_place(sent: str, position: int, text: str) -> int | None:
     """Of the same word with the most neighbours in common; None if that leaves a doubt."""
     sent_words, sent_starts = _words(sent)

@@ -30,6 +30,7 @@ from asyncexec.session.context import StatementContext
 from asyncexec.session.executor_state import ExecutorState
 from asyncexec.session.planning import Planning
 from asyncexec.session.portal import Outcome, Portal
+from asyncexec.session.restating import withhold_sql
 from asyncexec.session.statement import Statement
 from asyncexec.session.transaction_block import TransactionBlock, TransactionOptions
 from asyncexec.topology.session_settings import SessionSettings
@@ -188,6 +189,7 @@ class Session:
                 async with asyncio.timeout(context.timeout):
                     await self._change(command, context)
             except Error as error:
+                withhold_sql(error)
                 self.fail(error)
                 raise
             except TimeoutError:

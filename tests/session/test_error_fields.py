@@ -69,3 +69,19 @@ async def test_a_copy_and_a_commit_name_their_constraints(fleet):
             await tx.run("INSERT INTO u VALUES (1), (2), (41)")
     fields = raised.value.response_fields()
     assert (fields["C"], fields["n"], fields["t"]) == ("23503", "u_k_fkey", "u")
+
+
+async def test_no_generated_sql_is_shown(fleet):
+    executor, sql = (
+        (await fleet(SCHEMA, placements=PLACED)).executor,
+        "select avg(1 / (k - 3)) from t",
+    )
+    [failure] = (await executor.run(sql, partial=True)).failures.values()
+    assert (failure.sql, failure.sqlstate) == (sql, "22012") and "public.t" in failure.shard_sql
+    with pytest.raises(asyncexec.ShardError) as raised:
+        await executor.run(await executor.plan(sql))
+    assert raised.value.sql == sql
+    with pytest.raises(asyncexec.ShardError) as raised:
+        async with executor.transaction() as tx:
+            await tx.run("SET work_mem = 'much'")
+    assert raised.value.sqlstate == "22023" and "set_config" not in str(raised.value)
