@@ -17,6 +17,7 @@ from asyncexec.planner.bind.writes import bind_write, note_inserted_keys
 from asyncexec.planner.isolation.rewrite import isolate_joins
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.bound import Bound
+from asyncexec.planner.logical.expressions import ColumnRef
 from asyncexec.planner.logical.operators import Lock
 from asyncexec.planner.logical.relations import FunctionScan, Leaf
 from asyncexec.planner.logical.sources import SHARD, Aliases
@@ -75,7 +76,12 @@ def _names_one_shard(bound: Bound, shards: Mapping[str, Shard]) -> bool:
     sharded = [source for source in bound.tables if source.sharded and not source.is_implied]
     if len(shards) == 1 or not all(s.table.named_shard or SHARD in s.used for s in sharded):
         return len(shards) == 1
-    return len({shard for source in sharded for shard in source.table.holders.values()}) == 1
+    if len({shard for source in sharded for shard in source.table.holders.values()}) != 1:
+        return False
+    # To select `_shard` beside a condition on the key names no shard.
+    tests = [leaf.source.conditions for leaf in find(bound.block, Leaf)]
+    is_chosen = any(column.name == SHARD for column in find(tests, ColumnRef))
+    return is_chosen or all(source.table.named_shard for source in sharded)
 
 
 def _rename_namesakes(block: Block) -> None:

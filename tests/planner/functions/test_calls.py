@@ -24,6 +24,7 @@ OPTIONS = {
 REFUSED = {
     "SELECT share(3)": 'share() reads "orders"',
     "SELECT share(id) FROM customers WHERE id = 3": 'share() reads "orders"',
+    "SELECT _shard, share(id) FROM customers WHERE id = 3": 'share() reads "orders"',
     "SELECT next_one(id) FROM customers": 'next_one() reads "customers"',
     "SELECT depth(8)": 'depth() reads "customers"',
     "SELECT rows_in('orders')": "builds with EXECUTE",
