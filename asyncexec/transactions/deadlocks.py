@@ -1,4 +1,4 @@
-"""Breaks the cycles of waiting that only the application's own code can close.
+"""Breaks the cycles of waiting for connections that no server can see.
 
 Waits in the order of `admission` close none. One that leaves that order, or that is behind a plan
 which waits for the application, is looked at now and then. A limiter then lets in one more than
@@ -15,6 +15,7 @@ from asyncexec.postgres.pool.limiter import CapacityLimiter, Holder
 from asyncexec.transactions.lease_set import LeaseSet
 
 CHECK_SECONDS = 0.2
+STALLED_SECONDS = 1.0
 # A plan that waits this long for the application may be waiting for the very query that it blocks.
 SUSPECT_SECONDS = 2.0
 # With no overflow left to give, the waiter must fail, so that takes longer.
@@ -42,6 +43,12 @@ def check_transaction_limit(limiter: CapacityLimiter, waiter: Holder) -> None:
 
 def check_pool(leases: LeaseSet, waiter: Lease, in_order: bool) -> None:
     if in_order or not _is_in_a_cycle(waiter):
+        if (
+            not in_order
+            and waiter.mode.writes
+            and all(map(_is_a_stalled_writer, waiter.pool.holders))
+        ):
+            waiter.pool.overflow(waiter)  # they may be waiting for its locks on some server
         if _is_stuck(waiter.pool, waiter):
             raise _all_are_waiting(waiter.pool.dsn.label, "Raise pool_size.")
     elif not waiter.pool.overflow(waiter):
@@ -73,6 +80,13 @@ def _is_stuck(limiter: CapacityLimiter, waiter: Holder) -> bool:
         return False
     # The failure of the first may free the others, unless its statement was given up already.
     return idle_seconds > SURE_SECONDS * (1 if waiter is first else 2)
+
+
+def _is_a_stalled_writer(holder: Holder) -> bool:
+    if not (isinstance(holder, Lease) and holder.mode.writes):
+        return False
+    silent_seconds = holder.current.connection.wire.silent_seconds if holder.current else 0
+    return max(holder.idle_seconds, silent_seconds) > STALLED_SECONDS
 
 
 def _is_in_a_cycle(awaited: Lease) -> bool:

@@ -10,7 +10,9 @@ must pass, and waits only for those that had locked one of its keys before.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from asyncexec.errors import SerializationFailure, StaleCatalog
+from asyncexec.errors import LockTimeout, SerializationFailure, StaleCatalog
 from asyncexec.execution.query import Query
 from asyncexec.execution.scope import QueryScope
 from asyncexec.execution.unique import statements
@@ -30,6 +32,9 @@ from asyncexec.values import arrays
 from asyncexec.values.batch import Batch, Indices
 
 T = TypeVar("T")
+
+_LOCK_PATIENCE = "1s"
+_POOL_PATIENCE_SECONDS = 0.1
 
 
 class Locking(Enum):
@@ -73,13 +78,32 @@ async def run(scope: QueryScope, scan: KeyScan, *args: object) -> Batch:
 async def as_committed(
     scope: QueryScope, scan: KeyScan, *args: object
 ) -> AsyncGenerator[Batch, None]:
-    """On another connection, which has a snapshot of its own."""
-    query = Query(scan, replace(scope.query.environment, copied=None), args=args).start()
-    try:
-        async for batch in query.output:
-            yield batch
-    finally:
-        await query.close()
+    """On another connection, which has a snapshot of its own.
+
+    It must not wait for long, since those that it waits for may be waiting for its transaction.
+    """
+    scan = replace(scan, settings=(*scan.settings, ("lock_timeout", _LOCK_PATIENCE)))
+    environment, pool = replace(scope.query.environment, copied=None), scan.on.pool
+    while True:
+        reserve = pool.reserve if pool.is_full else None
+        own = replace(scan, on=replace(scan.on, pool=reserve or pool))
+        query = Query(own, environment, args=args).start()
+        try:
+            if reserve or not pool.reserve or await _begins_soon(query) or not pool.is_full:
+                async for batch in query.output:
+                    yield batch
+                return
+        except LockTimeout as error:
+            raise concurrent_update() from error
+        finally:
+            await query.close()
+
+
+async def _begins_soon(query: Query) -> bool:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(query.wait_for_columns(), _POOL_PATIENCE_SECONDS)
+        return True
+    return False
 
 
 class Lookup:
