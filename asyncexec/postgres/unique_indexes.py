@@ -48,12 +48,16 @@ _USED = r"""(SELECT pg_catalog.unnest((i.indkey::int2[])[0 : i.indnkeyatts - 1])
         pg_catalog.concat(i.indexprs, i.indpred), ':varattno ([0-9]+)', 'g') AS hit)"""
 
 # Of the rows `i` of pg_index, `c` of its table, and `k` of its constraint if it has one.
+# An index of a constant is given one column all the same, by which its candidates are counted.
 PIECES = f"""(SELECT pg_catalog.json_build_object(
     'columns', (
         SELECT pg_catalog.json_agg(ARRAY[attname::text, pg_catalog.concat(
             {_BASE_TYPE.format("a", "modifier")}, {_COLLATE.format("attcollation")})
         ] ORDER BY attname) FROM pg_catalog.pg_attribute a
-        WHERE attrelid = i.indrelid AND attnum IN {_USED}),
+        WHERE attrelid = i.indrelid AND attnum > 0 AND NOT attisdropped
+          AND (attnum IN {_USED} OR 0 IN {_USED} OR NOT EXISTS {_USED} AND attname = (
+            SELECT pg_catalog.min(attname::text) FROM pg_catalog.pg_attribute
+            WHERE attrelid = i.indrelid AND attnum > 0 AND NOT attisdropped))),
     'values', pg_catalog.string_agg(value || ' AS k' || n, ', ' ORDER BY n),
     'match', pg_catalog.string_agg(pg_catalog.format(CASE WHEN {_NULLS_ARE_EQUAL}
         THEN '(%1$s %2$s %3$s OR %1$s IS NULL AND %3$s IS NULL)' ELSE '%s %s %s' END,

@@ -290,9 +290,7 @@ class TableName(NamedTuple):
                 shard = by_schema.get(row["schema"]) or by_schema.get(None) or own[0]
                 found = row.pop("indexes") or ()
                 holders.append(holder := Holder(shard, **row))
-                indexes += (
-                    Index(holder, **each | {"columns": each["columns"] or ()}) for each in found
-                )
+                indexes += (Index(holder, **each) for each in found)
         return Family(holders, indexes)
 
 

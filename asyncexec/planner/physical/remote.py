@@ -92,7 +92,7 @@ class Statements(NamedTuple):
                 dispatch.columns,
                 effect=dispatch.effect,
                 copies=dispatch.copies,
-                first=dispatch.first or _draw_locks(context, dispatch, shard.name),
+                first=_both(dispatch.first, _draw_locks(context, dispatch, shard.name)),
             )
             if keys := dispatch.keys:
                 hidden = exported_types(write_of(dispatch.block).target.table, keys)
@@ -105,6 +105,10 @@ class Statements(NamedTuple):
 
     def supplied(self, body: Node) -> Node:
         return Send(self.inputs, body, "a write is sent what it reads") if self.inputs else body
+
+
+def _both(query: str, other: str) -> str:
+    return f"SELECT * FROM ({query}) AS a, ({other}) AS b" if query and other else query or other
 
 
 def _draw_locks(context: Context, dispatch: Dispatch, shard: str) -> str:

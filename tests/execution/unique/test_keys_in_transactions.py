@@ -113,7 +113,9 @@ async def test_a_snapshot_hides_no_duplicate_and_shows_no_stale_one(two, isolati
     assert await one.fetch("SELECT k FROM t WHERE email IN ('u2', 'u3')") == [(1,), (1,)]
 
 
-async def test_a_check_gets_its_second_connection_while_waiters_fill_the_pool(two, connect, shop_dsns):
+async def test_a_check_gets_its_second_connection_while_waiters_fill_the_pool(
+    two, connect, shop_dsns
+):
     *_, blocked = two
     small = await connect(shop_dsns[1:], writable=True, placements=by_k("t"), pool_size=2)
     async with small.transaction(isolation="repeatable_read") as tx:

@@ -72,11 +72,12 @@ CREATE FUNCTION tidy() RETURNS trigger LANGUAGE plpgsql AS
 CREATE TRIGGER tidy BEFORE INSERT OR UPDATE ON tidy FOR EACH ROW EXECUTE FUNCTION tidy();
 CREATE TABLE stays (k int, room int, during int4range, EXCLUDE USING gist (room WITH =, during WITH &&));
 CREATE TABLE odd (k int, a int, EXCLUDE USING gist (a WITH <>));
+CREATE TABLE single (k int); CREATE UNIQUE INDEX ON single ((1));
 """
 
 
 async def test_every_kind_of_key(fleet):
-    made = await fleet(KINDS, placements=by_k("t", "parts", "tidy", "stays", "odd"))
+    made = await fleet(KINDS, placements=by_k("t", "parts", "tidy", "stays", "odd", "single"))
     await outcomes(
         made,
         """
@@ -110,6 +111,8 @@ async def test_every_kind_of_key(fleet):
         23505 UPDATE tidy SET mail = 'ANN' WHERE k = 2
         ok    INSERT INTO tidy VALUES (3, 'ANN', 1), (2, 'BO', 2), (3, 'Cy', 3) ON CONFLICT (mail) DO UPDATE SET n = excluded.n RETURNING *
         ok    INSERT INTO tidy VALUES (2, 'CY'), (1, 'Di'), (2, 'DI') ON CONFLICT DO NOTHING RETURNING *
+        ok    INSERT INTO single VALUES (1)
+        23505 INSERT INTO single VALUES (2)
         ok    INSERT INTO stays VALUES (1, 1, '[1,5)'), (2, 1, '[5,7)'), (3, 2, '[1,9)')
         23P01 INSERT INTO stays VALUES (3, 1, '[2,3)')
         ok    INSERT INTO stays VALUES (3, 1, '[2,3)') ON CONFLICT DO NOTHING
