@@ -131,7 +131,7 @@ class ExecutorState:
         await self.refresh()
         shards, role = self.shards, self.settings.get("role")
         pools = {name: shard.pool for name, shard in self.view(only).items()}
-        changes = await setup.set_up(pools, shards.tasks, role, dry_run)
+        changes = await setup.set_up(pools, shards.tasks, shards.options, role, dry_run)
         if len(pools) == len(shards.by_name) > 1:  # a sequence concerns all the shards
             interleaver = Interleaver(shards, shards.options, self.settings)
             try:

@@ -7,20 +7,14 @@ the table what a failed INSERT would tell, and gives no value of any row.
 
 from collections.abc import Sequence
 
-from asyncexec.config.reserved_names import OWN_SCHEMA
 from asyncexec.postgres import unique_indexes as sql
 from asyncexec.sql import quote
+from asyncexec.transactions import owners_functions as owners
+from asyncexec.transactions.owners_functions import OWNER
 
-_ARGUMENTS = "(text[], oid, bool)"
-_OWNER = "pg_catalog.pg_get_userbyid(c.relowner)"
 # Of the table `c`. The number is that of its format.
-_NAME = f"'find_keys_1_' || pg_catalog.left(pg_catalog.md5({_OWNER}), 16)"
-_FUNCTION = f"""FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_roles r ON r.oid = proowner
-    WHERE proname = ({_NAME})::name AND pronamespace = pg_catalog.to_regnamespace('{OWN_SCHEMA}')
-      AND prosecdef AND pg_catalog.pg_has_role(proowner, c.relowner, 'USAGE')"""
-# Of the table `c`: its name, if there is one that sees every row.
-FINDER = f"""(SELECT '{OWN_SCHEMA}.' || proname {_FUNCTION}
-    AND (NOT c.relforcerowsecurity OR rolsuper OR rolbypassrls) LIMIT 1)"""
+_NAME = f"'find_keys_1_' || pg_catalog.left(pg_catalog.md5({OWNER}), 16)"
+FINDER = owners.seeing_all(_NAME)
 
 _QUERY = sql.holders(
     sql.keys(sql.candidates("%1$s"), "%2$s", "%3$s"), "%4$s", "%5$s", "%3$s", "%6$s"
@@ -32,7 +26,7 @@ DECLARE
     source text;
 BEGIN
     SELECT {sql.PIECES}, {sql.SOURCE} INTO pieces, source FROM {sql.INDEXES}
-    WHERE i.indexrelid = $2 AND {_OWNER} = @OWNER@ AND EXISTS (
+    WHERE i.indexrelid = $2 AND {OWNER} = @OWNER@ AND EXISTS (
         SELECT FROM (SELECT c.oid UNION SELECT pg_partition_ancestors(c.oid)
                      UNION SELECT relid FROM pg_partition_tree(c.oid)) AS kin(oid)
         WHERE has_any_column_privilege(
@@ -50,15 +44,9 @@ END"""
 
 # The owners of tables with a unique index, whose rows some writer may not read.
 ASK_OWNERS = f"""
-SELECT {_OWNER}, {_NAME}, pg_catalog.bool_or(EXISTS (SELECT {_FUNCTION})),
-    pg_catalog.bool_or({FINDER} IS NULL AND c.relforcerowsecurity
-        AND NOT (owner.rolsuper OR owner.rolbypassrls)
-        AND pg_catalog.current_setting('is_superuser')::bool)
+SELECT {owners.needs(_NAME)}
 FROM {sql.INDEXES} JOIN pg_catalog.pg_roles owner ON owner.oid = c.relowner
-WHERE c.relpersistence <> 't' AND c.oid >= 16384
-  AND (owner.rolname = CURRENT_USER OR pg_catalog.current_setting('is_superuser')::bool)
-  AND c.relnamespace IS DISTINCT FROM pg_catalog.to_regnamespace('{OWN_SCHEMA}')
-  AND (c.relrowsecurity OR EXISTS (
+WHERE {owners.MAY_SET_UP} AND (c.relrowsecurity OR EXISTS (
     SELECT FROM (SELECT c.relacl UNION ALL
                  SELECT attacl FROM pg_catalog.pg_attribute WHERE attrelid = c.oid) AS lists(acl),
         pg_catalog.aclexplode(acl)
@@ -69,28 +57,7 @@ GROUP BY c.relowner ORDER BY 1"""
 
 
 def creation(row: Sequence[str | None]) -> list[str]:
-    """For a row of `ASK_OWNERS`. Where policies bind the owner too, a role of its own runs it."""
-    owner, name = map(str, row[:2])
-    exists, bypasses = (value == "t" for value in row[2:])
-    function, runner = f"{OWN_SCHEMA}.{name}{_ARGUMENTS}", quote.identifier(owner)
-    statements = []
-    if not exists:
-        body = " ".join(_BODY.split()).replace("@OWNER@", quote.literal(owner))
-        statements += [
-            f"CREATE FUNCTION {function} RETURNS TABLE (c0 int, c1 oid, c2 tid, c3 xid, c4 xid) "
-            "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp "
-            f"SET row_security = off AS {quote.literal(body)}",
-            f"GRANT EXECUTE ON FUNCTION {function} TO PUBLIC",
-        ]
-    if bypasses:
-        role = f"{OWN_SCHEMA}_{name}"
-        # Another database of its server may be making it too.
-        creating = (
-            f"BEGIN CREATE ROLE {role} NOLOGIN BYPASSRLS IN ROLE {runner}; "
-            "EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL; END"
-        )
-        statements.append(f"DO {quote.literal(creating)}")
-        runner = role
-    if statements:
-        statements.append(f"ALTER FUNCTION {function} OWNER TO {runner}")
-    return statements
+    """For a row of `ASK_OWNERS`."""
+    body = " ".join(_BODY.split()).replace("@OWNER@", quote.literal(str(row[0])))
+    result = "TABLE (c0 int, c1 oid, c2 tid, c3 xid, c4 xid)"
+    return owners.creation(row, "(text[], oid, bool)", result, body)

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from asyncexec.config.options import Options
 from asyncexec.config.reserved_names import OWN_SCHEMA
 from asyncexec.postgres import ledger
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol import messages
 from asyncexec.postgres.protocol.pipeline import Step
 from asyncexec.runtime.tasks import Tasks, together
-from asyncexec.transactions import decisions, key_finder, own_schema
+from asyncexec.transactions import decisions, key_finder, key_reader, own_schema
 from asyncexec.transactions.gate import CREATING, LOCK_CLASS
 from asyncexec.transactions.internal import autocommit
 from asyncexec.transactions.own_schema import DECISIONS
@@ -57,18 +58,21 @@ class Change(NamedTuple):
 
 
 async def set_up(
-    pools: Mapping[str, Pool], tasks: Tasks, role: str | None, dry_run: bool
+    pools: Mapping[str, Pool], tasks: Tasks, options: Options, role: str | None, dry_run: bool
 ) -> list[Change]:
     """`pools` are by shard. Each database commits by itself."""
     shards = {pool: name for name, pool in reversed([*pools.items()])}
+    keys = {table: key for each in options.placements for table, key in each.keys.items()}
 
     async def one(pool: Pool) -> list[Change]:
         async with autocommit(pool, shards[pool], tasks) as connection:
             opening = [_BEGIN, *([decisions.as_role(role)] if role else ())]
             found, owners = Step(_ASK), Step(messages.command(key_finder.ASK_OWNERS))
+            unread = Step(messages.command(key_reader.ask_tables(keys)))
             opening += [_TAKE_A_TURN] * (not dry_run)
-            await connection.begin([*map(Step, opening), found, owners])
+            await connection.begin([*map(Step, opening), found, owners, unread])
             finders = [sql for row in owners.rows for sql in key_finder.creation(row)]
+            finders += [sql for row in unread.rows for sql in key_reader.creation(row)]
             wanted = [*_statements(found.rows, needs_schema=bool(finders)), *finders]
             payloads = [] if dry_run else map(messages.command, wanted)
             await connection.send([*map(Step, payloads), Step(_COMMIT)])

@@ -144,7 +144,8 @@ async def set_up(executor: Executor, visits: list[Visit]) -> Section:
         state = executor.session.state
         pools = {name: shard.pool for name, shard in state.view(executor.restriction).items()}
         role = state.settings.get("role")
-        changes = await setup.set_up(pools, state.shards.tasks, role, True) if spans else []
+        tasks, options = state.shards.tasks, state.shards.options
+        changes = await setup.set_up(pools, tasks, options, role, True) if spans else []
     except ShardError as error:
         section.note(f"could not tell whether `asyncexec setup` is needed: {error.message}")
     else:

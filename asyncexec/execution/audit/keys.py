@@ -129,7 +129,8 @@ class WrittenKeys:
             if found >= versions:
                 return
         if change.hides_rows(found):
-            raise unreadable(entry.names[0], shard.name)
+            hint = "Let the user's policy show them, or write them with INSERT, which routes them."
+            raise unreadable(entry.names[0], shard.name, hint)
 
     def _name(self, change: Change) -> TableName:
         entry = change.entry

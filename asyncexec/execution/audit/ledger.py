@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncexec.config.options import Options
-from asyncexec.errors import ShardError
+from asyncexec.errors import Phrase, ShardError
 from asyncexec.execution.audit.asking import Asker, question
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.postgres.own_rows import OWN_XID, is_own
@@ -16,6 +16,7 @@ from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.topology.shard import Shard
+from asyncexec.transactions import key_reader
 
 # The relations that the declared names $1, with the keys $2, mean to the shards of this database:
 # the tenants $3, and a shard with no schema if the flags $4 have 'plain'. A tenant uses the
@@ -72,6 +73,12 @@ SELECT pg_catalog.json_build_array(
          FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attname = f.key
              OR attrelid = c.oid AND f.key = '' AND atthasmissing),
         pg_catalog.row_security_active(f.oid) OR pg_catalog.row_security_active(c.oid),
+        CASE WHEN f.key <> ''
+            AND (c.relrowsecurity OR NOT pg_catalog.has_table_privilege(c.oid, 'SELECT')
+                 OR pg_catalog.row_security_active(f.oid))
+        THEN (SELECT ARRAY[name, pg_catalog.format_type(atttypid, atttypmod)]
+              FROM pg_catalog.pg_attribute, {key_reader.reader("f.relname", "f.key")} AS r(name)
+              WHERE attrelid = c.oid AND attname = f.key) END,
         ARRAY(SELECT indexrelid::int8 FROM pg_catalog.pg_index
               WHERE indrelid = c.oid AND f.key IS DISTINCT FROM ''
                 AND (indisexclusion OR indisunique AND NOT EXISTS (
@@ -135,6 +142,7 @@ class Entry(NamedTuple):
     file: int
     shape: str | None  # which column is the key; else what old rows hold in added columns
     filtered: bool  # a policy may hide rows of it from the user
+    reader: Sequence[str] | None  # a function that reads its keys as its owner, and their type
     unique_indexes: Sequence[int]  # that may lack the shard key
     ties: Sequence[Sequence[str]]  # rows lie on one shard if they are equal in one of these
     is_visible: bool  # its table is on the search path
@@ -167,14 +175,14 @@ class Change(NamedTuple):
         return self.entry.filtered and seen < least
 
 
-def unreadable(table: str, shard: str) -> ShardError:
+def unreadable(table: str, shard: str, hint: str | Phrase) -> ShardError:
     return ShardError(
         f'row-level security hides rows that this wrote in "{table}", so it cannot be checked '
         "that they lie where they should",
         sqlstate="42501",
         shard=shard,
         detail="The transaction is rolled back.",
-        hint="Let the user's policy show them, or write them with INSERT, which routes them.",
+        hint=hint,
     )
 
 

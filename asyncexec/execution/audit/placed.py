@@ -18,6 +18,7 @@ from asyncexec.kernels.routing import NO_SHARD
 from asyncexec.postgres.own_rows import is_own
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
+from asyncexec.transactions import key_reader
 from asyncexec.values.batch import Batch, Indices, Vector
 from asyncexec.values.text import to_texts
 
@@ -27,19 +28,17 @@ _ROWS_IN_A_PAGE = 8
 _WIDENING = 64
 _ALL_PAGES = 1 << 32
 _MAX_TABLES_IN_A_QUESTION = 100
-_KEYS = """
-SELECT key, rows, pages FROM (
-    SELECT pg_catalog.pg_relation_size({oid}::oid) / pg_catalog.current_setting('block_size')::int
-    OFFSET 0) AS size(pages)
-LEFT JOIN LATERAL (
-    SELECT x.{key}, pg_catalog.count(*) FROM {source} AS x
-    WHERE x.ctid >= pg_catalog.format('(%s,0)', greatest(pages - $1::int8, 0))::tid
-      AND x.tableoid = {oid}::oid AND {condition}
-    GROUP BY 1) AS written(key, rows) ON true"""
 _ENCODING = "SELECT pg_catalog.to_json(pg_catalog.getdatabaseencoding())::text"
 _HINT = (
     "To change a row's key, delete the row and insert it again, in one transaction. "
     "Write new rows with INSERT or copy(), which route them."
+)
+_TO_READ = Phrase(
+    "Rows that a trigger, a function or ",
+    Option.EACH,
+    " writes in a placed table are read back, to see that they are on the right shard. Run ",
+    Option.SETUP,
+    " as the table's owner, or let the user read them.",
 )
 
 
@@ -58,6 +57,7 @@ class PlacedRows:
         self._placement = layout.placements[change.entry.declared]
         self._key = self._placement.keys[change.entry.declared]
         self._holders = layout.holders(change.pool, change.entry.schema)
+        self._reader = None if change.reshaped else change.entry.reader
         self._kin: dict[bool, list[HeldTable]] = {}  # by whether they are on this shard
 
     @property
@@ -102,22 +102,24 @@ class PlacedRows:
                         )
         except ShardError as error:
             if error.sqlstate == "42501":
-                error.hint = Phrase(
-                    "Rows that a trigger, a function or ",
-                    Option.EACH,
-                    " writes in a placed table are read "
-                    "back, to see that they are on the right shard. Grant SELECT on the table.",
-                )
+                error.hint = _TO_READ
             raise
-        if size <= pages and self._change.hides_rows(found):
-            raise unreadable(self._change.entry.names[0], self._holders[0])
+        if size <= pages and not self._reader and self._change.hides_rows(found):
+            raise unreadable(self._change.entry.names[0], self._holders[0], _TO_READ)
         return found >= self._versions or size <= pages
 
     def _keys(self, pages: int) -> AsyncGenerator[Batch, None]:
         entry = self._change.entry
-        condition = "true" if self._change.reshaped else is_own("x.xmin")
-        key = quote.identifier(self._key)
-        sql = _KEYS.format(oid=entry.oid, key=key, source=entry.source, condition=condition)
+        if self._reader:
+            function, key_type = self._reader
+            sql = key_reader.through(function, entry.oid, key_type)
+        else:
+            sql = key_reader.KEYS.format(
+                oid=entry.oid,
+                key=quote.identifier(self._key),
+                source=entry.source,
+                condition="true" if self._change.reshaped else is_own("x.xmin"),
+            )
         like = question(self._asker.shard(self._change.pool), sql)
         return self._asker.run(
             UntypedScan(

@@ -1,7 +1,9 @@
 """Rows lie where their placement says, and copies stay equal, whoever wrote them."""
 
 import asyncio
+from contextlib import suppress
 
+import asyncpg
 import pyarrow as pa
 import pytest
 
@@ -446,6 +448,36 @@ async def test_rows_that_a_policy_hides_cannot_be_vouched_for(fleet):
     script = trigger("AFTER INSERT ON t", NEXT_DOOR) + "ALTER FUNCTION f SECURITY DEFINER; ALTER TABLE u ENABLE ROW LEVEL SECURITY"  # fmt: skip
     executor = await fleet.start(script, settings={"role": "keeper"})
     await fleet.refused(executor.run("INSERT INTO t VALUES (9)"), "row-level security hides rows")
+
+
+async def test_setup_lets_a_trigger_write_what_its_user_may_not_read(fleet):
+    await fleet.shards[0].execute(AS_OWNER + AS_OWNER.replace("keeper IN ROLE pg_read_all_data, pg_write_all_data", "clerk"))  # fmt: skip
+    logs = "INSERT INTO u VALUES (NEW.k + NEW.a), (NULL); INSERT INTO p VALUES (NEW.k + NEW.b, 1)"
+    script = f"""{trigger("AFTER INSERT ON t", logs)} ALTER FUNCTION f SECURITY DEFINER;
+        GRANT ALL ON t, u TO clerk; ALTER TABLE u OWNER TO keeper;
+        ALTER TABLE u ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY"""
+    owner = await fleet.start(script)
+    clerk = owner.using(settings={"role": "clerk"})
+    insert = "INSERT INTO t VALUES ($1, $2, $3)"
+    assert "setup" in (await fleet.refused(clerk.run(insert, 9, 0, 0), "42501")).hint
+    try:
+        await owner.setup()
+        assert not await owner.setup()
+        await clerk.run(insert, 9, 0, 0)
+        await fleet.refused(clerk.run(insert, 12, 1, 0), "belongs on")
+        await fleet.refused(clerk.run(insert, 12, 0, 1), "belongs on")
+        await fleet.assert_in_order()
+
+        # A function gives no key of another transaction's, and reads no other table.
+        shard, outcomes = fleet.shards[0], []
+        named = "SELECT oid::regproc::text FROM pg_proc WHERE proname LIKE 'written_keys%'"
+        for (name,) in await shard.fetch(named):
+            with suppress(asyncpg.InsufficientPrivilegeError):
+                outcomes.append(await shard.fetchval(f"SELECT key FROM {name}(9, 'u'::regclass)"))
+        assert outcomes == [None]
+    finally:
+        for shard in fleet.shards:
+            await shard.execute("DROP SCHEMA IF EXISTS asyncexec CASCADE")
 
 
 async def test_mending_a_copy_leaves_no_sharded_row_out_of_step(fleet):
