@@ -15,6 +15,7 @@ from tests.support.documents import EXAMPLES
 from tests.support.servers import PATIENCE_SECONDS
 
 SERVICE = EXAMPLES / "web" / "service.py"
+APPLICATION = EXAMPLES / "saas" / "run.py"
 ORDERS = """CREATE TABLE orders AS
             SELECT id::int8, id % 7 AS customer_id, 1.5 AS total,
                    '<b>' || repeat('x', 200) AS status
@@ -26,6 +27,17 @@ def test_an_example_prints_what_it_says_it_does(example):
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     promised = example.read_text().partition("# Prints:\n")[2]
     assert promised and done.stdout == promised.replace("# ", "")
+
+
+@pytest.mark.skipif(not APPLICATION.exists(), reason="these are an earlier release's examples")
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--serve"], marks=pytest.mark.clients)], ids=str
+)
+def test_an_application_does_the_same_on_one_server_and_on_three(flags):
+    command = [sys.executable, APPLICATION, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" same\n") == 12 and "22 tables" in done.stdout
 
 
 @asynccontextmanager
