@@ -129,8 +129,7 @@ class WrittenKeys:
             if found >= versions:
                 return
         if change.hides_rows(found):
-            hint = "Let the user's policy show them, or write them with INSERT, which routes them."
-            raise unreadable(entry.names[0], shard.name, hint)
+            raise unreadable(entry.names[0], shard.name)
 
     def _name(self, change: Change) -> TableName:
         entry = change.entry

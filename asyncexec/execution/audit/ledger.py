@@ -175,14 +175,15 @@ class Change(NamedTuple):
         return self.entry.filtered and seen < least
 
 
-def unreadable(table: str, shard: str, hint: str | Phrase) -> ShardError:
+def unreadable(table: str, shard: str, hint: Phrase | None = None) -> ShardError:
     return ShardError(
         f'row-level security hides rows that this wrote in "{table}", so it cannot be checked '
         "that they lie where they should",
         sqlstate="42501",
         shard=shard,
         detail="The transaction is rolled back.",
-        hint=hint,
+        hint=hint
+        or "Let the user's policy show them, or write them with INSERT, which routes them.",
     )
 
 
