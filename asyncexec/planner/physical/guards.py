@@ -70,6 +70,7 @@ class _Use:
     defaults: bool = False
     expanded: bool = False
     foreign_keys: bool = False
+    gives_values: bool = True  # else only a function sees them, so their types do not matter
 
 
 class Assumptions:
@@ -109,7 +110,9 @@ class Assumptions:
         """What the statement uses without naming it."""
         tables = sorted(reached.tables, key=lambda table: table.name)
         with_parents = bool(self._catalog.options.placements)
-        self._uses += (_Use(t, None, keys=True, foreign_keys=with_parents) for t in tables)
+        self._uses += (
+            _Use(t, None, keys=True, foreign_keys=with_parents, gives_values=False) for t in tables
+        )
         self._uses += (
             _Use(v, None, expanded=True) for v in sorted(reached.views, key=lambda v: v.name)
         )
@@ -284,6 +287,7 @@ class Assumptions:
         names = self._types | {
             attribute.declared_type[0]
             for use in (self._uses if database.type_prints else ())
+            if use.gives_values
             for relation in filter(None, (use.table.relations.get(s.name) for s in shards))
             for name, attribute in relation.columns.items()
             if use.columns is None or name in use.columns or use.defaults
