@@ -32,6 +32,7 @@ from asyncexec.session.each.keys import ConcurrentKeys, builds_a_key_concurrentl
 from asyncexec.session.each.script import Script
 from asyncexec.session.preflight import reach_of
 from asyncexec.sql.code import Code, read_code
+from asyncexec.sql.outline import outline
 from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import walk
 from asyncexec.topology.shard import Shard
@@ -42,6 +43,7 @@ NewQuery = Callable[[Node, bool], Query]  # of a plan, and whether it is partial
 
 # It cannot run in a transaction; and it is a procedure that commits.
 _NEEDS_NO_TRANSACTION = ("25001", "2D000")
+_FORMATS = frozenset({"timezone", "datestyle", "intervalstyle", "extra_float_digits"})
 
 _log = logging.getLogger("asyncexec.queries")
 
@@ -170,6 +172,8 @@ class NonAtomicRun:
             if p[1] is not None
         )
         script, connection = [scan.sql for scan in whole.scans], None
+        if not any(map(_may_depend_on_formats, script)):  # and a pooler could not be given them
+            settings = tuple(pair for pair in settings if pair[0].lower() not in _FORMATS)
         try:
             async with asyncio.timeout(self._deadline.remaining if self._deadline else None):
                 if self._audits:
@@ -206,6 +210,17 @@ class NonAtomicRun:
                     " of their own, which can be one transaction.",
                 ),
             )
+
+
+def _may_depend_on_formats(sql: str) -> bool:
+    """Drivers set those as they connect. Without a literal, an index cannot depend on them."""
+    if outline(sql).command in ("VACUUM", "REINDEX", "CLUSTER"):
+        return False
+    statement = parse(sql)[0]
+    is_an_index = "IndexStmt" in statement or "DropStmt" in statement
+    return not is_an_index or any(
+        kind == "A_Const" and "sval" in fields for kind, fields in walk(statement)
+    )
 
 
 def _only_detaches(sql: str) -> bool:

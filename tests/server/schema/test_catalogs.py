@@ -1,6 +1,5 @@
 """What psql, JDBC and `information_schema` show of a fleet, beside one server with its tables."""
 
-import re
 from urllib.parse import unquote, urlsplit
 
 import asyncpg
@@ -95,7 +94,7 @@ async def test_each_table_is_shown_once(shown, serve, session, databases):
         ours, theirs = [[*map(tuple, await c.fetch(sql))] for c in (client, oracle)]
         assert sorted(ours, key=repr) == sorted(theirs, key=repr), sql
     name = urlsplit(dsn).path[1:]
-    assert re.findall(r"^ (\w+) +\| postgres", await psql(dsn, r"\l"), re.MULTILINE) == [name]
+    assert await client.fetchval("SELECT array_agg(datname) FROM pg_database") == [name]
     assert await client.fetchval("SELECT current_database()") == name
     with pytest.raises(asyncpg.UndefinedColumnError) as mistake:
         await client.fetch("SELECT relname, nope FROM pg_class")

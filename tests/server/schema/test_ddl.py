@@ -6,6 +6,7 @@ import asyncpg
 import pyarrow as pa
 import pytest
 
+from asyncexec.testing import PgBouncer
 from tests.support.fleet import T
 from tests.support.programs import run
 
@@ -224,3 +225,22 @@ async def test_a_dump_of_one_server_is_restored(pair, serve, session, new_databa
     assert await client.fetchval("INSERT INTO public.t DEFAULT VALUES RETURNING k") > 8
     with pytest.raises(asyncpg.UniqueViolationError):
         await client.execute("INSERT INTO public.t VALUES (100, '1')")
+
+
+@pytest.mark.clients
+async def test_a_clients_time_zone_does_not_keep_maintenance_from_a_pooler(
+    pair, cluster, connect, serve, session
+):
+    shop = await pair()
+    with PgBouncer(cluster) as pooler:
+        executor = await connect([pooler.dsn("shop0"), pooler.dsn("shop1")], writable=True)
+        client = await session((await serve(executor)).dsn)
+        await client.execute("CREATE TABLE t (at timestamptz); SET TimeZone = 'Asia/Tokyo'")
+        assert await client.execute("VACUUM t") == "VACUUM"
+        await client.execute("CREATE INDEX CONCURRENTLY by_time ON t (at)")
+        with pytest.raises(asyncpg.FeatureNotSupportedError):
+            await client.execute("CREATE INDEX CONCURRENTLY ON t (at) WHERE at > '2030-01-01'")
+        await executor.close()
+    assert all(
+        [await shard.fetchval("SELECT to_regclass('by_time')::oid") for shard in shop.shards]
+    )
