@@ -39,7 +39,7 @@ def is_unplaced(catalog: Catalog, table: Table) -> bool:
 
 def first_shards(catalog: Catalog, bound: Bound, shards: Mapping[str, Shard]) -> Sequence[Kept]:
     """For each table, the one shard to keep if it is unplaced and gets rows. Empty if none is."""
-    if shards is not catalog.all_shards:
+    if len(shards) < len(catalog.all_shards):
         return ()
     targets = [
         write.target
@@ -58,7 +58,7 @@ def first_shards(catalog: Catalog, bound: Bound, shards: Mapping[str, Shard]) ->
     )
 
     def first(source: TableSource) -> Kept:
-        return frozenset([name for name in shards if name not in source.table.missing][:1])
+        return frozenset([n for n in catalog.all_shards if n not in source.table.missing][:1])
 
     return [first(s) if s in targets else None for s in bound.tables] if targets else ()
 
@@ -78,7 +78,8 @@ async def other_shard_with_rows(
                 await asking.ask(step := question(f"SELECT FROM {full_name} LIMIT 1"))
         return bool(step.rows)
 
-    others = [*table.holders.values()][1:]
+    holders = {*table.holders.values()}
+    others = [name for name in catalog.all_shards if name in holders][1:]
     found = await together(map(has_rows, others))
     return next((name for name, has in zip(others, found, strict=True) if has), None)
 

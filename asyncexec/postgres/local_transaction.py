@@ -126,6 +126,7 @@ class LocalTransaction:
         self._interruption: asyncio.Task[None] | None = None
         self._failed_meanwhile = False
         self._resumed = Signal()
+        self._queue: asyncio.Lock | None = None
 
     @property
     def quiet(self) -> bool:
@@ -171,8 +172,12 @@ class LocalTransaction:
         One that is `undone` leaves no lock and no setting to a shared transaction. The last step of
         a `final` one executes a portal, and cannot be undone by itself.
         """
-        while self._interruption or (self._requests and (self._is_behind or not repeatable)):
-            await self._wait_behind_the_others()
+        if self._must_wait(repeatable):
+            # In a queue, or each of a thousand tenants' statements would wake all the others.
+            self._queue = self._queue or asyncio.Lock()
+            async with self._queue:
+                while self._must_wait(repeatable):
+                    await self._wait_behind_the_others()
         before: list[bytes] = []
         after: list[bytes] = []
         self.in_use = True
@@ -237,6 +242,9 @@ class LocalTransaction:
     @property
     def _is_behind(self) -> bool:
         return self._replayer is not None and self._replayer.is_behind and not self._aborted
+
+    def _must_wait(self, repeatable: bool) -> bool:
+        return bool(self._interruption or (self._requests and (self._is_behind or not repeatable)))
 
     async def _wait_behind_the_others(self) -> None:
         self.held_back += 1

@@ -50,3 +50,13 @@ async def test_each_tenant_migrates_by_itself(new_database, connect, serve):
     theirs = await django(await new_database(), *EVERYTHING)
     for name in tenants.shards:
         assert await django((await serve(tenants.only(name))).dsn, *EVERYTHING) == theirs
+
+
+@pytest.mark.clients
+async def test_schemas_that_are_only_shards_are_one_server(new_database, connect, serve):
+    dsn = await new_database("CREATE SCHEMA s_a; CREATE SCHEMA s_b")
+    shards = {name: {"dsn": dsn, "schema": name} for name in ("s_a", "s_b")}
+    executor = await connect(shards, writable=True, isolated=False, **PLACED)
+    dsns = (await serve(executor.only(*shards))).dsn, await new_database()
+    ours, theirs = await asyncio.gather(*(django(dsn, *EVERYTHING) for dsn in dsns))
+    assert ours == theirs
