@@ -13,6 +13,7 @@ from asyncexec.executor import Executor
 from asyncexec.postgres.connect.dsn import Dsn
 from asyncexec.session.executor_state import ExecutorState
 from asyncexec.session.session import Session
+from asyncexec.storage.sources import FileSource
 
 OWNER = "asyncexec"
 
@@ -96,7 +97,11 @@ class Accounts:
             options,
             discover=searches,
             evaluator=own(evaluator) if isinstance(evaluator, Dsn) else evaluator,
-            files={name: source for name, source in options.files.items() if name in user.files},
+            files={
+                # Without its archive, a table would silently lack rows.
+                name: source if name in user.files else FileSource(name, is_granted=False)
+                for name, source in options.files.items()
+            },
             writable=options.writable and user.writable,
         )
         session = Session(ExecutorState(specs, options), served.settings)

@@ -26,6 +26,7 @@ _log = logging.getLogger("asyncexec.server")
 
 # What a client sent just before it left, such as a COMMIT, has this long to end by itself.
 _GRACE_SECONDS = 0.5
+_DRAIN_CHECK_SECONDS = 0.1
 
 
 class Services(NamedTuple):
@@ -73,11 +74,10 @@ class Client:
         """It may finish its statement, and its transaction."""
         if self._connection is None or self._connection.is_at_rest:
             self.stop(shutting_down())
-        else:
+        elif not self._is_leaving:
             self._connection.drain()
-            # A relayed lookup ends without waking its connection.
-            self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self.drain)
+            # Nothing wakes its connection when a relayed lookup ends, or its last rows leave.
+            asyncio.get_running_loop().call_later(_DRAIN_CHECK_SECONDS, self.drain)
 
     def stop(self, farewell: Error | None) -> None:
         # Only once: a second cancellation would interrupt the clean-up that the first began.

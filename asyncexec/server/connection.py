@@ -44,7 +44,8 @@ class Connection:
 
     @property
     def is_at_rest(self) -> bool:
-        return self.state is State.IDLE and not self._relay.is_busy
+        """Whether ending it now would lose nothing."""
+        return self.state is State.IDLE and not (self._relay.is_busy or self._stream.has_unsent)
 
     def drain(self) -> None:
         """It is to end as soon as it is at rest."""
@@ -86,20 +87,24 @@ class Connection:
 
     async def _next(self, is_ready: bool) -> tuple[int, bytes]:
         timeout = self._backend.idle_timeout
-        if is_ready and not self._backend.holds_resources:
-            if self._is_draining:
-                raise Hangup(shutting_down())
-            self.state = State.IDLE
-            if timeout is None and self._relay.may_help:
-                self._stream.relay = self._relay.take
-        else:
+        if self._backend.holds_resources:
             self.state = State.HOLDING
             timeout = min(filter(None, (timeout, self._options.stall_timeout)))
+        elif not is_ready:  # asyncpg prepares a statement with no Sync, and may then rest for good
+            self.state, timeout = State.ACTIVE if self._stream.has_input else State.IDLE, None
+        else:
+            self.state = State.IDLE
+            if self._is_draining:
+                if self.is_at_rest:
+                    raise Hangup(shutting_down())
+            elif timeout is None and self._relay.may_help:
+                self._stream.relay = self._relay.take
         self.since = monotonic()
         try:
             message = await self._stream.receive(timeout)
         except TimeoutError:
-            what, code = ("session", "57P05") if self.is_at_rest else ("in-transaction", "25P03")
+            is_idle = self.state is State.IDLE
+            what, code = ("session", "57P05") if is_idle else ("in-transaction", "25P03")
             text = f"terminating connection due to idle-{what} timeout"
             raise Hangup(Error(text, sqlstate=code)) from None
         finally:

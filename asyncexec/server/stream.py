@@ -55,6 +55,7 @@ class ClientStream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._layers = [self.transport]  # TLS has a buffer of its own
         self.peer = spelled(*(transport.get_extra_info("peername") or ("unknown", 0))[:2])
         self._on_open(self)
 
@@ -120,6 +121,11 @@ class ClientStream(asyncio.Protocol):
     def has_input(self) -> bool:
         return bool(self._input)
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether closing would cut its replies short, since the client has yet to read them."""
+        return any(transport.get_write_buffer_size() for transport in self._layers)
+
     def send(self, data: bytes | memoryview) -> None:
         self._output.append(data)
         self._output_bytes += len(data)
@@ -164,12 +170,13 @@ class ClientStream(asyncio.Protocol):
         if secured is None:
             raise Hangup
         self.transport = secured
+        self._layers.append(secured)
 
     def close(self) -> None:
         self.on_lost = self.relay = None
         self.flush()
         # A client that reads nothing would keep the socket, and all that waits for it.
-        if self.transport.get_write_buffer_size():
+        if self.has_unsent:
             self.transport.abort()
         else:
             self.transport.close()

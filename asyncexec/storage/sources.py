@@ -56,6 +56,7 @@ class FileSource:
     may_be_encoded: bool = False  # the path is from a URL, and perhaps percent-encoded
     s3: Mapping[str, Any] | None = field(default=None, repr=False)  # pyarrow's arguments
     given_filesystem: fs.FileSystem | None = field(default=None, repr=False)
+    is_granted: bool = True  # else only its name is known, to a user who may not read it
 
     @classmethod
     def at(cls, table: str, place: str, s3: Mapping[str, Any], **fields: Any) -> FileSource:

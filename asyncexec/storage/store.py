@@ -62,6 +62,12 @@ class FileStore:
                 sqlstate="42P01",
             )
         source, known = self.sources[table], self._sets.get(table)
+        if not source.is_granted:
+            raise PlanError(
+                f'permission denied for the files of table "{table}"',
+                sqlstate="42501",
+                hint="The server's configuration grants them, in a user's list of files.",
+            )
         if source.rows is not None:
             listing = Listing("", "", (StoredFile("", "", 0, 0),), ())
         else:

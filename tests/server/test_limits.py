@@ -8,6 +8,7 @@ import pytest
 
 from asyncexec.postgres.protocol import messages
 from asyncexec.server.activity import shown
+from asyncexec.server.backend import answers
 from tests.support.raw_client import message, query, raw_client, sqlstates
 from tests.support.servers import ENDLESS, SLEEP, eventually
 
@@ -108,6 +109,53 @@ async def test_draining_lets_a_transaction_end(fleet, serve):
         await draining
     await made.oracle.execute(f"{LOCK}; COMMIT")
     await made.assert_same_rows()
+
+
+@pytest.mark.both_loops
+async def test_draining_waits_for_a_slow_reader(executor, serve):
+    served = await serve(executor)
+    async with raw_client(served.dsn) as client:
+        [stream] = [one._stream for one in served._clients.values()]
+        stream.transport.set_write_buffer_limits(1 << 30)  # so that the statement ends unread
+        client.send(query("SELECT repeat('x', 1 << 20) FROM generate_series(1, 16)"))
+        await eventually(lambda: stream.has_unsent and served.activity()[0].state == "idle")
+        draining = asyncio.create_task(served.drain())
+        assert (await client.replies())[-2] == (b"C", b"SELECT 16\0")
+        assert await client.farewell() == "57P01"
+        await draining
+
+
+async def test_a_client_may_rest_after_preparing_without_a_sync(executor, serve):
+    served = await serve(executor)
+    client = await asyncpg.connect(served.dsn)
+    await client.prepare("SELECT 1")
+    await eventually(lambda: served.activity()[0].state == "idle")
+    await client.close()
+
+
+async def test_a_write_whose_rows_cannot_be_sent_is_not_kept(fleet, serve):
+    made = await fleet()
+    client = await asyncpg.connect((await serve(made.executor)).dsn)
+    with pytest.raises(asyncpg.FeatureNotSupportedError):
+        await client.fetch(
+            "DELETE FROM t WHERE k = 1 RETURNING CASE a WHEN 1 THEN (1, 2) ELSE (true, 3) END"
+        )
+    await client.close()
+    await made.assert_same_rows()
+
+
+async def test_a_cancel_does_not_lose_the_result_of_a_short_write(fleet, serve, monkeypatch):
+    monkeypatch.setattr(answers, "_SHORT_WRITE_SECONDS", 60)
+    made, write = await fleet(), "UPDATE t SET a = 0 WHERE k = 3"
+    served = await serve(made.executor)
+    async with raw_client(served.dsn) as client:
+        async with made.shards[0].transaction():
+            await made.shards[0].execute(write)
+            client.send(query(write))
+            while not await made.oracle.fetch("SELECT FROM pg_locks WHERE NOT granted"):
+                pass
+            await client.cancel()
+        assert (await client.replies())[0] == (b"C", b"UPDATE 1\0")
 
 
 async def test_idle_clients_hold_no_connection(connect, serve):

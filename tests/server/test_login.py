@@ -93,12 +93,14 @@ async def test_another_address_needs_users_and_tls(executor, serve, tls, dsns):
 
 
 async def test_each_user_has_its_own_privileges_and_files(fleet, serve):
-    made = await fleet(files={"prices": pa.table({"cents": [7]})})
+    made = await fleet(files=dict.fromkeys(("prices", "archived"), pa.table({"cents": [7]})))
     await made.oracle.execute("""
         DROP ROLE IF EXISTS served_clerk, served_guest;
         CREATE ROLE served_clerk LOGIN PASSWORD 'ledger';
         CREATE ROLE served_guest LOGIN PASSWORD 'g'""")
-    await made.migrate("GRANT SELECT, UPDATE ON t TO served_clerk")
+    await made.migrate(
+        "CREATE TABLE archived (cents int8); GRANT SELECT, UPDATE ON t, archived TO served_clerk"
+    )
     verifier = await made.oracle.fetchval(
         "SELECT rolpassword FROM pg_authid WHERE rolname = 'served_clerk'"
     )
@@ -121,8 +123,9 @@ async def test_each_user_has_its_own_privileges_and_files(fleet, serve):
     for user, sql, sqlstate in (
         (guest, "SELECT current_user::text, count(*) FROM t", "42501"),
         (guest, "SET ROLE postgres", "42501"),
-        (guest, "SELECT cents FROM prices", "42P01"),
-        (auditor, "SELECT cents FROM prices", "42P01"),
+        (guest, "SELECT cents FROM prices", "42501"),
+        (auditor, "SELECT cents FROM prices", "42501"),
+        (auditor, "SELECT count(*) FROM archived", "42501"),
         (auditor, "UPDATE t SET a = 0 WHERE k = 1", "25006"),
     ):
         with pytest.raises(psycopg.Error) as raised:

@@ -77,6 +77,9 @@ async def test_a_read_only_server_refuses_every_write(fleet, serve, client):
         *("DO 'BEGIN DELETE FROM t; END'", "PREPARE p AS DELETE FROM t; EXECUTE p"),
         *("BEGIN READ WRITE; DELETE FROM t", "BEGIN; SET transaction_read_only = off"),
         "SELECT set_config('transaction_read_only', NULL, true), wipe(), nextval('s')",
+        "COPY (SELECT set_config('transaction_read_only', NULL, true), nextval('s')) TO STDOUT",
+        "PREPARE q(text) AS SELECT $1; "
+        "EXECUTE q(concat(set_config('transaction_read_only', NULL, true), nextval('s')))",
         "DO 'BEGIN RESET transaction_read_only; PERFORM nextval(''s''); END'",
     ):
         assert await sqlstate_of(reader.execute(sql)) == "25006", sql

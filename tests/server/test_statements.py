@@ -152,6 +152,30 @@ async def test_cursors(twins):
     )
 
 
+async def test_what_is_settled_at_bind(twins):
+    pair, write = await twins(), run("UPDATE t SET a = a + 1")
+    bad = {"int2": "32768", "int8": "1x", "bool": "maybe", "numeric": "1,5", "date": "2020-02-30"}
+    good = {"int2": " +1", "int8": "-9223372036854775808", "bool": "yes", "date": "Jan 8 1999"}
+    await pair.agree(
+        *(parse(f"SELECT $1::{of}") + bind(text) for of, text in [*bad.items(), *good.items()]),
+        run("SELECT * FROM t WHERE a = $1 LIMIT 0", "x"),
+        run("") + execute(),
+        parse(ALL, "s") + bind(statement="s", portal="p") + write + execute("p"),
+        *("BEGIN", bind(statement="s", portal="p") + describe("P", "p"), write, execute("p")),
+        "COMMIT",
+    )
+
+
+async def test_a_query_means_the_same_inside_another_statement(twins):
+    pair = await twins(application_name="ours")
+    await pair.agree(
+        "COPY (SELECT current_setting('application_name')) TO STDOUT",
+        "PREPARE p(text) AS SELECT $1; EXECUTE p(current_setting('application_name'))",
+        "COPY (SELECT table_name FROM information_schema.tables WHERE table_name = 't') TO STDOUT",
+        "SELECT current_setting('transaction_read_only')",
+    )
+
+
 async def test_settings_and_notices(twins):
     options = r"-c DateStyle=German --app.first=a\ b -cstatement_timeout=1min"
     pair = await twins(

@@ -118,6 +118,7 @@ Action = (
 )
 
 EMPTY = Nothing()
+MAY_WRITE = Query | Execute | Explain | Copy | Definition
 
 
 async def statements_of(script: str) -> list[tuple[int, str]]:

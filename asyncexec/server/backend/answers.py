@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from time import monotonic
 from types import MappingProxyType
 
 import pyarrow as pa
@@ -24,6 +27,8 @@ _WRITE_TAGS = {
     "DeleteStmt": "DELETE",
     "MergeStmt": "MERGE",
 }
+# A lone write's COMMIT travels with it. So stopping a short one would lose only its result.
+_SHORT_WRITE_SECONDS = 0.05
 
 
 class Answer:
@@ -133,7 +138,7 @@ class QueryAnswer(Answer):
             return
         commits = self._interrupts if self.may_write else None
         if commits:
-            commits.handler = self._stop_the_write
+            commits.handler = partial(self._stop_the_write, monotonic() + _SHORT_WRITE_SECONDS)
         outcome = await self.portal.collect(outlet)
         if commits:
             commits.disarm()
@@ -146,11 +151,19 @@ class QueryAnswer(Answer):
         if self._cursor is not None:
             await self._cursor.close(commit=False)
 
-    def _stop_the_write(self, error: Error) -> bool:
+    def _stop_the_write(self, not_before: float, error: Error) -> bool:
         """Only its query can tell whether it is too late to stop the commit."""
         query = self.portal.query
         if query is None or (query.ended and query.error is not None):
             return False
-        if not query.ended:
-            query.abort(error)
+        self._abort_at(not_before, error)
         return True
+
+    def _abort_at(self, moment: float, error: Error) -> None:
+        if self._is_closed or (query := self.portal.query) is None:
+            return
+        if (seconds := moment - monotonic()) <= 0 and not query.ended:
+            query.abort(error)
+        else:  # one that has ended may be tried again
+            delay = seconds if seconds > 0 else _SHORT_WRITE_SECONDS
+            asyncio.get_running_loop().call_later(delay, self._abort_at, moment, error)

@@ -1,13 +1,12 @@
 """Computes the arguments that EXECUTE gives a prepared statement."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from asyncexec.errors import PlanError
 from asyncexec.server.backend.actions import Execute
+from asyncexec.server.backend.answers import Answer
 from asyncexec.server.wire.types import WireType
-from asyncexec.session.session import Session
-from asyncexec.session.statement import Statement
 
 _STRING = re.compile(r"'((?:[^']|'')*+)'")
 _INTEGER = re.compile(r"-?[1-9][0-9]{0,17}|0")
@@ -15,10 +14,7 @@ _NUMBER_OIDS = frozenset({20, 21, 23, 700, 701, 1700})
 
 
 async def values_of(
-    execute: Execute,
-    parameters: Sequence[WireType],
-    session: Session,
-    only: tuple[str, ...] | None,
+    execute: Execute, parameters: Sequence[WireType], compute: Callable[[str], Awaitable[Answer]]
 ) -> list[bytes | None]:
     """As text. A shard is asked only for those that are no plain literals."""
     if parameters and len(execute.arguments) != len(parameters):
@@ -36,11 +32,13 @@ async def values_of(
         else:
             computed[position] = f"CAST(({sql}) AS {parameter.sql})::pg_catalog.text"
     if computed:
-        outcome = await session.execute(Statement(f"SELECT {', '.join(computed.values())}", only))
-        columns = [*zip(*(batch.arrays for batch in outcome.batches), strict=True)]
-        for position, arrays in zip(computed, columns, strict=True):
-            if len(found := [value for array in arrays for value in array.to_pylist()]) != 1:
+        answer = await compute(f"SELECT {', '.join(computed.values())}")
+        try:
+            row = await answer.fetch()
+            if row is None or row.num_rows > 1 or await answer.fetch() is not None:
                 message = "set-returning functions are not allowed in EXECUTE parameters"
                 raise PlanError(message, sqlstate="0A000")
-            texts[position] = found[0]
+        finally:
+            await answer.close()
+        texts.update(zip(computed, (array[0].as_py() for array in row.arrays), strict=True))
     return [None if text is None else text.encode() for _, text in sorted(texts.items())]

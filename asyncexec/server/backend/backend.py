@@ -13,6 +13,7 @@ from asyncexec.executor import Executor
 from asyncexec.server import replies, requests
 from asyncexec.server.backend.actions import (
     EMPTY,
+    MAY_WRITE,
     Query,
     commits_by_itself,
     gives_rows,
@@ -65,11 +66,6 @@ class Backend:
     def holds_resources(self) -> bool:
         """Whether it has a transaction, and so may keep shards' connections."""
         return self.runner.session.block is not None
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether a statement would commit by itself, and nothing is pending."""
-        return self.runner.session.block is None and "" not in self.runner.portals.by_name
 
     @property
     def idle_timeout(self) -> float | None:
@@ -143,6 +139,9 @@ class Backend:
                 args = await runner.codec.arguments(
                     signature, request.values, request.in_binary, only
                 )
+                await runner.codec.check_texts(
+                    signature, request.values, request.in_binary, only, thorough=waits
+                )
                 signature.formats(request.result_formats)
             size = len(prepared.sql) + sum(map(len, filter(None, request.values)))
             portal = runner.cursors.add(
@@ -184,8 +183,10 @@ class Backend:
         if runner.session.block is None and not commits_by_itself(portal.prepared.action):
             if request.max_rows > 1 or await self._next_kind() != requests.SYNC:
                 runner.transaction.begin(runner.settings.only)
-        portal.is_spent = True
+        portal.is_spent = portal.prepared.action is not EMPTY
         with self._timed():
+            if len(runner.portals.by_name) > 1:
+                await self._take_snapshots_before(portal.prepared)
             tag = await self._execute(portal, request.max_rows, describes=undescribed is not None)
         await self._complete(tag)
 
@@ -233,6 +234,8 @@ class Backend:
             runner.transaction.check_allows(prepared.action)
         if not is_lone:
             runner.transaction.begin(runner.settings.only)
+        if runner.portals.by_name:
+            await self._take_snapshots_before(prepared)
         answer = await runner.run(prepared, ())
         if not isinstance(answer, Answer):
             return _completion(answer)
@@ -306,6 +309,13 @@ class Backend:
             if isinstance(answer, QueryAnswer) and not answer.may_write:
                 portal.answer = answer
                 await (await self.runner.cursors.window_of(portal)).start()
+
+    async def _take_snapshots_before(self, prepared: Prepared) -> None:
+        runner = self.runner
+        if runner.session.block is not None and isinstance(prepared.action, MAY_WRITE):
+            for portal in [*runner.portals.by_name.values()]:
+                if portal.answer is None and not (portal.is_spent or portal.prepared is prepared):
+                    await self._take_snapshot(portal)
 
     async def _end_implicit(self) -> None:
         runner = self.runner

@@ -19,7 +19,7 @@ from asyncexec.values.types import Columns, Kind
 MAX_PORTALS = 1000
 MAX_KEPT_BYTES = 256 << 20  # of one client's statements, and as much of its portals' arguments
 _MAX_NAME_BYTES = 63
-_USERS_TYPES = (Kind.ENUM, Kind.OTHER)
+USERS_TYPES = (Kind.ENUM, Kind.OTHER)
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +55,7 @@ class Prepared:
 def _shape(columns: Columns) -> list[object]:
     """Each tenant may have a type of its own for one column."""
     return [
-        (name, of.kind if (of.element or of).kind in _USERS_TYPES else of.name)
+        (name, of.kind if (of.element or of).kind in USERS_TYPES else of.name)
         for name, of in columns
     ]
 

@@ -14,6 +14,7 @@ from asyncexec.server.backend.answers import Answer, HeldAnswer, QueryAnswer
 from asyncexec.server.backend.explain import ExplainOptions
 from asyncexec.server.backend.interrupts import Interrupts
 from asyncexec.server.backend.locks import SessionLocks
+from asyncexec.server.backend.named import USERS_TYPES
 from asyncexec.server.backend.notices import expect_statement_triggers
 from asyncexec.server.backend.own_state import OwnState
 from asyncexec.server.backend.settings import APPLICATION, ClientSettings, Only
@@ -24,6 +25,7 @@ from asyncexec.session.functions.calls import calls_in
 from asyncexec.session.planning import Planning
 from asyncexec.session.portal import Portal
 from asyncexec.session.session import ExecuteOptions
+from asyncexec.session.setting import READ_ONLY
 from asyncexec.session.statement import Statement
 from asyncexec.topology.shard import Shard
 
@@ -108,6 +110,12 @@ class Queries:
         interrupts = self._interrupts if session.block is None else None
         return QueryAnswer(portal, plan, description, interrupts, is_short=options.first_row_only)
 
+    async def start_part(self, sql: str) -> Answer:
+        """A query that is part of another statement, such as COPY."""
+        if not isinstance(query := read_query(sql), Query):
+            raise UnsupportedError("SELECT INTO is not allowed here", sqlstate="0A000")
+        return await self.start(query, (), None, AT_ONCE)
+
     async def explain(
         self, query: Query, args: Sequence[object], options: ExplainOptions
     ) -> Answer:
@@ -158,12 +166,18 @@ class Queries:
     async def _needs_a_transaction(
         self, portal: Portal, query: Query, args: Sequence[object]
     ) -> bool:
-        """For a lone statement: one in the session's modes, or to read the settings it leaves."""
+        """For a lone statement, which would else commit by itself."""
         session, planned = self._session, portal.planned
         level = session.settings.get("default_transaction_isolation")
         if level not in (None, "read committed"):
             return True
-        if planned is None or not planned.may_write:
+        if query.is_personal and READ_ONLY in query.sql.lower():
+            return True  # by itself, any plain query runs in a read-only transaction
+        if planned is None:
+            return False
+        if (planned.may_write or planned.parsed.writes) and _may_fail_to_be_sent(planned):
+            return True  # that must be known before the commit
+        if not planned.may_write:
             return False
         if (context := session.context()).is_read_only:
             return True
@@ -171,6 +185,11 @@ class Queries:
         return bool(shards) and await set_config.needs_a_transaction(
             context, query.sql, args, shards[0]
         )
+
+
+def _may_fail_to_be_sent(planned: Planned) -> bool:
+    """Its columns' types have to be looked up, or their values converted."""
+    return any((of.element or of).kind in USERS_TYPES for _, of in planned.columns)
 
 
 def _shards_of(planned: Planned) -> list[Shard]:

@@ -7,9 +7,9 @@ from asyncexec.server import replies
 from asyncexec.server.backend.answers import Answer
 from asyncexec.server.stream import ClientStream
 from asyncexec.server.wire import Codec, RowWriter, Signature
+from asyncexec.server.wire.rows import PIECE_BYTES
 from asyncexec.values.batch import Batch
 
-_PIECE_BYTES = 1 << 20  # which are encoded between two turns of the other clients
 _NO_COLUMNS = replies.message(b"T", bytes(2))
 
 
@@ -51,7 +51,7 @@ class Reply:
         if self._writer is None:
             signature = await self._describe()
             self._writer = await self._codec.writer(signature, self._formats, self._only)
-        for piece in batch.pieces(_PIECE_BYTES):
+        for piece in batch.pieces(PIECE_BYTES):
             if self.count:
                 await asyncio.sleep(0)
             self._stream.send(rows := await self._writer.encode(piece))

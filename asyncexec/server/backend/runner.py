@@ -21,7 +21,7 @@ from asyncexec.server.backend.own_state import OwnState
 from asyncexec.server.backend.queries import AT_ONCE, Queries
 from asyncexec.server.backend.settings import ClientSettings
 from asyncexec.server.backend.transaction import Transaction
-from asyncexec.server.copy import read_copy, run_copy
+from asyncexec.server.copy import dump, load, query_of, read_copy
 from asyncexec.server.schema import Definition, Schema
 from asyncexec.server.stream import ClientStream
 from asyncexec.server.wire import Codec, Signature
@@ -183,7 +183,13 @@ class Runner:
         if copy.writes:  # so that a cancel cannot meet a commit that it does not know of
             self.transaction.begin(only)
         await self._reach()
-        return await run_copy(copy, self.codec, self._stream, only, AT_ONCE)
+        if copy.is_load:
+            return await load(copy, self.codec, self._stream, only)
+        answer = await self.queries.start_part(await query_of(copy, self.codec, only))
+        try:
+            return await dump(copy, answer, self.codec, self._stream, only)
+        finally:
+            await answer.close()
 
     async def _obey(self, command: Command) -> str:
         if command.kind is CommandKind.TWO_PHASE:
@@ -224,8 +230,12 @@ class Runner:
         prepared = self.statements[execute.name]
         _query_of(prepared)
         signature = await self.describe(prepared, for_good=True)
-        values = await values_of(execute, signature.parameters, self.session, self.settings.only)
+        values = await values_of(execute, signature.parameters, self._compute)
         return prepared, await self.codec.arguments(signature, values, [False] * len(values))
+
+    async def _compute(self, sql: str) -> Answer:
+        self.transaction.begin(self.settings.only)  # which what it writes must share
+        return await self.queries.start_part(sql)
 
     async def _discard_all(self) -> None:
         if self.session.block is not None:

@@ -21,13 +21,7 @@ from asyncexec.session.statement import Statement
 from asyncexec.values.feed import Feed
 
 
-async def load(
-    copy: Copy,
-    codec: Codec,
-    stream: ClientStream,
-    only: tuple[str, ...] | None,
-    options: ExecuteOptions,
-) -> int:
+async def load(copy: Copy, codec: Codec, stream: ClientStream, only: tuple[str, ...] | None) -> int:
     table = await find_table(copy, codec, only)
     if not (names := [column.name for column in table.columns]):
         raise UnsupportedError("COPY FROM needs at least one column", sqlstate="0A000")
@@ -51,7 +45,7 @@ async def load(
 
     async with aclosing(batches()) as source:
         statement = Statement(f"COPY {copy.table_sql} ({column_list(names)}) FROM STDIN", only)
-        portal = codec.session.bind(statement, (), options._replace(data=(feed := Feed(source))))
+        portal = codec.session.bind(statement, (), ExecuteOptions(data=(feed := Feed(source))))
         await feed.open()
         outcome = await portal.collect()
     return outcome.changed_rows or 0

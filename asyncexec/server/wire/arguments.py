@@ -17,6 +17,22 @@ _PLAIN_ARRAY = re.compile(rf"\{{{_ITEM}(?:,{_ITEM})*+\}}", re.DOTALL)
 _MAX_LISTED_CHARS = 20_000
 _PLAIN_HEADER = struct.Struct("!iiIii")
 _INTEGERS = {"int2": struct.Struct("!h"), "int4": struct.Struct("!i"), "int8": struct.Struct("!q")}
+_DIGITS = re.compile(rb"-?\d{1,19}")
+_NUMBER = re.compile(rb"-?\d{1,100}(?:\.\d{1,100})?(?:[eE][-+]?\d\d?)?")
+_SPELLINGS = {
+    **dict.fromkeys(("numeric", "float8"), _NUMBER),
+    **dict.fromkeys(("text", "varchar", "bpchar", "name"), re.compile(b".*", re.DOTALL)),
+    "bool": re.compile(rb"[tf01]|true|false", re.IGNORECASE),
+    "uuid": re.compile(rb"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE),
+}
+
+
+def is_plain(text: bytes, of: WireType) -> bool | None:
+    """Whether it has the usual spelling of its type. None for a type that has many."""
+    if of.form in _INTEGERS:
+        limit = 1 << 8 * of.length - 1
+        return bool(_DIGITS.fullmatch(text)) and -limit <= int(text) < limit
+    return bool(spelling.fullmatch(text)) if (spelling := _SPELLINGS.get(of.form)) else None
 
 
 def from_text(value: bytes, of: WireType) -> object:

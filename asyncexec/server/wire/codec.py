@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from weakref import WeakKeyDictionary
 
+from asyncexec.errors import Error
 from asyncexec.planner.logical.type_names import type_sql
 from asyncexec.postgres.codec import oids
 from asyncexec.postgres.metadata_query import Description, Origin
@@ -25,6 +26,7 @@ from asyncexec.values.types import Kind, PgType
 
 _UNDECLARED = Declared("")
 _INFERRED = frozenset({0, UNKNOWN.oid})
+_BAD_DATA = "22"
 _ANY_STYLE = Style()
 _MAX_SIGNATURES_OF_A_PLAN = 16
 # They last as long as the plans that they describe.
@@ -71,7 +73,7 @@ class Codec:
         in_binary: Sequence[bool],
         only: Sequence[str] | None = None,
     ) -> Sequence[object]:
-        """From the values of a Bind. A server finds what is wrong with their text, if anything."""
+        """From the values of a Bind."""
         if len(values) != len(signature.parameters):
             raise ProtocolViolation(
                 f"bind message supplies {len(values)} parameters, "
@@ -89,6 +91,27 @@ class Codec:
                 arg = await arguments.from_binary(value, of, converter)
             args.append(arg)
         return signature.used(args)
+
+    async def check_texts(
+        self,
+        signature: Signature,
+        values: Sequence[bytes | None],
+        in_binary: Sequence[bool],
+        only: Sequence[str] | None,
+        *,
+        thorough: bool,
+    ) -> None:
+        """Has a server read those that look wrong, or if `thorough` all that do not look right."""
+        for value, binary, of in zip(values, in_binary, signature.parameters, strict=True):
+            if value is None or binary or (is_plain := arguments.is_plain(value, of)):
+                continue
+            if thorough or is_plain is False:
+                try:
+                    converter = await self.converter(signature, only)
+                    await converter.read_by_a_server([value.decode()], of)
+                except Error as error:  # any other is left for the statement to meet
+                    if (error.sqlstate or "").startswith(_BAD_DATA):
+                        raise
 
     async def writer(
         self,

@@ -20,6 +20,7 @@ from asyncexec.values.batch import Batch
 from asyncexec.values.printing import Style, printed
 from asyncexec.values.types import NUMERICS, STRINGS, Columns, Kind, PgType
 
+PIECE_BYTES = 1 << 20  # which are encoded between two turns of the other clients
 # Other tasks get a turn after so many rows that Python has to work on.
 _SLOW_ROWS = 1024
 _MAX_LAYOUTS = 8

@@ -184,7 +184,7 @@ async def _file_tables(
         return file_table(schema, name, listed[key].columns if key in listed else {})
 
     wanted = []
-    for key in context.options.files:
+    for key in (key for key, source in context.options.files.items() if source.is_granted):
         schema, _, name = key.rpartition(".")
         if not any((one, name) in taken for one in ([schema] if schema else ["public", *path])):
             wanted.append((key, schema or "public", name))
