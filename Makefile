@@ -3,13 +3,16 @@ BUILD_INPUTS := pyproject.toml setup.py scripts/setup.sh $(shell find asyncexec 
 # The PostgreSQL that set-up installed from conda-forge, if it had to.
 RUN := $$([ ! -d .postgres/bin ] || echo "env ASYNCEXEC_POSTGRES_BIN=$${ASYNCEXEC_POSTGRES_BIN:-.postgres/bin}")
 
-.PHONY: demo psql test test-clients soak lint bench
+.PHONY: demo psql example test test-clients soak lint bench
 
 demo: .venv/ready
 	@$(RUN) $(BIN)/python -m asyncexec demo
 
 psql: .venv/ready
 	@$(RUN) $(BIN)/python -m asyncexec demo --psql
+
+example: .venv/ready
+	@$(RUN) $(BIN)/python examples/saas/run.py $(ARGS)
 
 test-clients: .venv/ready-test
 	@$(MAKE) --no-print-directory test ARGS="-m clients $(ARGS)"
