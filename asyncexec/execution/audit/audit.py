@@ -309,13 +309,14 @@ class _Run:
     async def _note_keys(self) -> None:
         """Once all its steps have run, since a later one may change what an earlier has written."""
         cause = Cause.of(self._causes)
-        if self._alone and any(change.new_indexes for change in self._keyed):
-            raise NeedsEveryCopy("a unique index is checked on all the shards together")
         self._reaches.clear()
         written = WrittenKeys(
             self._asker, self._layout, self._audit.catalog, KeyCheck.of_query(self._query)
         )
         current = [c for c in self._keyed if c.entry.oid in self._ledgers[c.pool].entries]
+        current = await written.without_empty_indexes(current)
+        if self._alone and any(change.new_indexes for change in current):
+            raise NeedsEveryCopy("a unique index is checked on all the shards together")
         await written.note(
             [(change, self._versions(change)) for change in current],
             cause,

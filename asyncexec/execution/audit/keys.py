@@ -18,6 +18,7 @@ from asyncexec.nodes.writes.effects import Cause
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.postgres.own_rows import is_own
 from asyncexec.postgres.pool.pool import Pool
+from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.topology.shard import Shard
 from asyncexec.values import types
@@ -39,6 +40,8 @@ SELECT {columns} FROM (
       AND x.ctid < pg_catalog.format('(%s,0)', greatest(size.pages - $1::int8, 0))::tid
       AND x.tableoid = {oid}::oid AND {is_own}
     OFFSET 0) AS x"""
+_FILLED = """SELECT given FROM pg_catalog.unnest($1::text[]) AS given
+WHERE pg_catalog.pg_relation_size(given::oid) > 0"""
 _EXACTLY = (("DateStyle", "ISO"), ("extra_float_digits", "3"), ("jit", "off"))
 
 
@@ -50,6 +53,20 @@ class WrittenKeys:
         self._layout = layout
         self._options = catalog.options
         self._check = check
+
+    async def without_empty_indexes(self, changes: Sequence[Change]) -> list[Change]:
+        """A new partition is no reason to read the whole of its table."""
+        tables: defaultdict[Pool, list[str]] = defaultdict(list)
+        for change in (change for change in changes if change.new_indexes):
+            tables[change.pool].append(str(change.entry.oid))
+        answers = await together(self._asker.ask(p, _FILLED, own) for p, own in tables.items())
+        filled = {(pool, oid) for pool, own in zip(tables, answers, strict=True) for oid in own}
+        return [
+            each
+            if (each.pool, each.entry.oid) in filled
+            else each._replace(new_indexes=frozenset())
+            for each in changes
+        ]
 
     async def note(
         self, changes: Sequence[tuple[Change, float]], cause: Cause, reach: Reach

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from asyncexec.errors import DataError, Option, Phrase, UnsupportedError
-from asyncexec.execution.unique import statements
+from asyncexec.execution.unique import sequences, statements
 from asyncexec.execution.unique.check import KeyCheck, as_texts
 from asyncexec.execution.unique.keys import Keys
 from asyncexec.execution.unique.lookup import Found, Locking, Lookup, concurrent_update, run
@@ -120,6 +120,7 @@ class Arbiter:
             free = np.flatnonzero(taken == _NOWHERE)
             if locking is not Locking.NOTHING or not len(free):
                 return taken
+            await sequences.move_past(check.scope, keys, keys.keys, candidates.take(free))
             locking = check.state.lock(keys, len(free))
 
     def _holders_of(self, found: Found) -> Indices:

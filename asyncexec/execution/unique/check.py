@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -81,8 +81,11 @@ class KeyCheck:
         state.environment = None if last else replace(self.scope.query.environment, copied=None)
         for keys, rows in sorted(self._written.items(), key=lambda item: item[0].table):
             rows.end()
-            await sequences.move_past(self.scope, keys, rows)
             wanted = [key for key in keys.keys if not self.arbitrated.get(key)]
+            if any(key.fresh_columns() for key in wanted):
+                async with aclosing(self._chunks(rows)) as chunks:
+                    async for chunk in chunks:
+                        await sequences.move_past(self.scope, keys, wanted, chunk)
             deferred = [] if last else [*filter(state.is_deferred, wanted)]
             await self._postpone(keys, deferred, rows)
             await self._check(keys, {*wanted} - {*deferred}, rows, last=last)
@@ -110,6 +113,9 @@ class KeyCheck:
     def _new_rows(self) -> KeptRows:
         self._kept.append(KeptRows(self.scope.spill, self.scope.stats))
         return self._kept[-1]
+
+    def _chunks(self, rows: KeptRows) -> AsyncGenerator[Batch, None]:
+        return rebatched(rows.read(), _ROWS_IN_A_LOOKUP, self.scope.memory.batch_bytes)
 
     def _fits(self, rows: KeptRows) -> bool:
         return self.state.has_room(rows.nbytes, self.scope.sources.options.memory_limit)
@@ -163,8 +169,7 @@ class KeyCheck:
         self, lookup: Lookup, rows: KeptRows, columns: Collection[int], *, is_new: bool = False
     ) -> None:
         scope = self.scope
-        chunks = rebatched(rows.read(), _ROWS_IN_A_LOOKUP, scope.memory.batch_bytes)
-        async with aclosing(chunks):
+        async with aclosing(self._chunks(rows)) as chunks:
             async for chunk in chunks:
                 candidates = some_columns(chunk, columns)
                 found = await lookup.find(candidates)

@@ -7,8 +7,7 @@ says where the sequence stood before, and it is waited for.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import aclosing
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -19,16 +18,14 @@ from asyncexec.catalog.sequences.sequence import default_sequence
 from asyncexec.errors import UnsupportedError
 from asyncexec.execution.scope import QueryScope
 from asyncexec.execution.unique import statements
-from asyncexec.execution.unique.keys import Index, Keys
+from asyncexec.execution.unique.keys import Index, Keys, UniqueKey
 from asyncexec.execution.unique.lookup import run
 from asyncexec.execution.unique.statements import HASHES, LOCKED_BITS, TEXTS, KeyScan
 from asyncexec.postgres.unique_indexes import ROW_NUMBER
-from asyncexec.runtime.batch_buffer import rebatched
-from asyncexec.runtime.kept import KeptRows
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.values import types
-from asyncexec.values.batch import BATCH_ROWS, Batch, Vector
+from asyncexec.values.batch import Batch, Vector
 from asyncexec.values.text import to_array_literal
 
 _AN_ID = r"^-?[0-9]{1,18}$"
@@ -46,6 +43,7 @@ class _Lane(NamedTuple):
     """One shard's sequence of a key's column."""
 
     column: str
+    keys: frozenset[UniqueKey]  # that have the column
     passing: KeyScan  # gives an id that it cannot pass; and a NULL if others hold draw locks
     waiting: KeyScan
     own_draw: str  # to be run ahead of that
@@ -72,16 +70,16 @@ def taking_draw_locks(sequences: Iterable[str]) -> str:
     return locks and f"SELECT {locks}"
 
 
-async def move_past(scope: QueryScope, keys: Keys, candidates: KeptRows) -> None:
-    if lanes := keys.kept("lanes", lambda: _lanes(keys)):
-        chunks = rebatched(candidates.read(), BATCH_ROWS, scope.memory.batch_bytes)
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                ids = {
-                    column: await scope.compute(chunk.num_rows, _ids, keys, chunk, column)
-                    for column in {lane.column for lane in lanes}
-                }
-                await together(_pass(scope, keys, lane, chunk, ids[lane.column]) for lane in lanes)
+async def move_past(
+    scope: QueryScope, keys: Keys, chosen: Collection[UniqueKey], candidates: Batch
+) -> None:
+    """For the `chosen` among the keys, before they are looked up."""
+    lanes = [lane for lane in keys.kept("lanes", lambda: _lanes(keys)) if lane.keys & {*chosen}]
+    ids = {
+        column: await scope.compute(candidates.num_rows, _ids, keys, candidates, column)
+        for column in {lane.column for lane in lanes}
+    }
+    await together(_pass(scope, keys, lane, candidates, ids[lane.column]) for lane in lanes)
 
 
 async def _pass(scope: QueryScope, keys: Keys, lane: _Lane, candidates: Batch, ids: str) -> None:
@@ -98,6 +96,7 @@ def _lanes(keys: Keys) -> list[_Lane]:
     found = {
         (column, index.holder.database, sequence): index
         for key in keys.keys
+        if not key.is_local
         for index in key.indexes
         for column in index.equal_columns
         if (sequence := default_sequence(index.holder.defaults.get(column) or ""))
@@ -129,6 +128,7 @@ FROM ({held}) AS held WHERE EXISTS (
     own_draw = _OWN_DRAW.format(_oid(sequence))
     return _Lane(
         column,
+        frozenset(key for key in keys.keys if column in key.first.equal_columns),
         statements.scan(shard, passing, [HASHES], [types.INT8]),
         statements.scan(shard, waiting, [TEXTS], [types.BOOL]),
         f"DO {quote.literal(own_draw)}",

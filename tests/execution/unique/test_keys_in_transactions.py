@@ -80,6 +80,11 @@ async def test_an_explicit_id_waits_only_for_one_who_may_have_drawn_it(two):
         assert await tx.fetchval(draw) == drawn + 6 * stride
     with raises("23505"):
         await waiting
+    async with one.transaction() as tx:
+        waiting = await blocked(
+            other.run(f"{give} ON CONFLICT DO NOTHING", await tx.fetchval(draw))
+        )
+    assert (await waiting).rowcount == 0
 
 
 async def test_many_keys_keep_nobody_waiting_and_are_checked_again_at_the_commit(two):

@@ -129,10 +129,11 @@ async def test_rows_that_the_user_may_not_read(fleet, connect, session, cluster)
         await shard.execute("RESET ROLE; DROP SCHEMA asyncexec CASCADE")
 
 
-async def test_statements_that_run_outside_a_transaction(fleet):
+async def test_new_partitions_and_statements_outside_a_transaction(fleet):
     made = await fleet(
         """CREATE TABLE t (k int, a int, b int); INSERT INTO t VALUES (NULL, 1, NULL);
-        CREATE PROCEDURE fill() LANGUAGE plpgsql AS 'BEGIN COMMIT; UPDATE t SET b = 1; END'"""
+        CREATE PROCEDURE fill() LANGUAGE plpgsql AS 'BEGIN COMMIT; UPDATE t SET b = 1; END'""",
+        placements=by_k("t", "days"),
     )
     build = "CREATE UNIQUE INDEX CONCURRENTLY ON t ({})"
     for sql in (build.format("a"), "ALTER TABLE t ADD UNIQUE (a)"):
@@ -142,5 +143,15 @@ async def test_statements_that_run_outside_a_transaction(fleet):
     for shard in made.shards:
         indexes = await shard.fetch("SELECT indexname FROM pg_indexes WHERE tablename = 't'")
         assert indexes == [("t_b_idx",)]
+    # A new partition leaves older duplicates alone, and one that is attached is checked.
+    await made.migrate(
+        """CREATE TABLE days (k int, day int UNIQUE) PARTITION BY LIST (day);
+        CREATE TABLE one PARTITION OF days FOR VALUES IN (1); INSERT INTO days VALUES (NULL, 1);
+        CREATE TABLE three (LIKE days); INSERT INTO three VALUES (NULL, 3)"""
+    )
+    await made.executor.each("CREATE TABLE two PARTITION OF days FOR VALUES IN (2)")
+    await made.executor.each("TRUNCATE one")
+    with raises("23505"):
+        await made.executor.each("ALTER TABLE days ATTACH PARTITION three FOR VALUES IN (3)")
     with raises("0A000"):
         await made.executor.each("CALL fill()", atomic=False)

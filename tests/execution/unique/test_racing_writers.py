@@ -32,6 +32,7 @@ WRITES = [
     MANY,
     f"{MANY} ON CONFLICT DO NOTHING",
     "INSERT INTO t (k, id) VALUES ({k}, (SELECT coalesce(max(id), 0) + {j} FROM t))",
+    "INSERT INTO t (k, id) SELECT {k}, coalesce(max(id), 0) + 31 FROM t ON CONFLICT DO NOTHING",
     "INSERT INTO requests VALUES ({k}, '{a}')",
     "UPDATE t SET email = '{a}' WHERE lower(email) = lower('{b}')",
     "UPDATE t SET k = {k} WHERE lower(email) = lower('{a}')",
@@ -53,6 +54,9 @@ async def write(through, chance, statements):
     k, j = chance.randrange(6), chance.randrange(6)
     if chance.random() < 0.1:
         await through.copy("t", pa.table({"k": [k, j], "email": [a, b]}))
+    elif chance.random() < 0.1:
+        upsert = f"{NEW} VALUES ($1, $2) ON CONFLICT (lower(email)) DO UPDATE SET n = t.n + 1"
+        await through.executemany(upsert, [(k, a), (j, b)])
     else:
         await through.run(chance.choice(statements).format(a=a, b=b, k=k, j=j))
 
