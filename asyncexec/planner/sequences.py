@@ -48,6 +48,19 @@ class Draws(NamedTuple):
     wanted: Wanted | None = Wanted()  # how they were found; None is all
     are_apart: bool = True
     sets_one: bool = False  # by `setval`, after which any family must be looked at again
+    by_code: Wanted | None = Wanted()  # those that its triggers and functions may draw from
+
+    def ids_drawn_by_code(self, shard: Shard) -> list[str]:
+        """The sequences, as SQL names them there, from which such code may take a unique id."""
+        return [
+            member.sql
+            for family in self.families
+            if self.by_code and not (family.is_copied or family.fills_a_key)
+            for member in family.members
+            if member.shard.pool is shard.pool
+            and (member.shard == shard or member.schema != member.shard.schema)
+            if self.by_code.has(member) and any(column.is_indexed for column in member.columns)
+        ]
 
     def conditions(self, shards: Sequence[Shard]) -> list[str]:
         """For the guard of a statement that runs for these shards of one database."""
@@ -98,12 +111,12 @@ async def find_draws(context: Context) -> Draws:
     def connect(shard: Shard) -> AbstractAsyncContextManager[MetadataQuery]:
         return context.metadata_query(shard, ("jit", "off"))
 
-    named.append(await reached_by(code, catalog, [*context.shards.values()], connect))
-    wanted, known = _together(named), _found_apart.setdefault(catalog, {})
+    by_code = await reached_by(code, catalog, [*context.shards.values()], connect)
+    wanted, known = _together([*named, by_code]), _found_apart.setdefault(catalog, {})
     draws = known.get(wanted) or await look_at(wanted, catalog, context.shards.values(), connect)
     if draws.are_apart:  # from now on a guard tells if that changes
         known[wanted] = draws
-    return draws._replace(sets_one=any(call.name == "setval" for call in calls))
+    return draws._replace(sets_one=any(call.name == "setval" for call in calls), by_code=by_code)
 
 
 def may_overlap(catalog: Catalog) -> bool:

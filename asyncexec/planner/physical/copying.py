@@ -1,7 +1,6 @@
 """The nodes of `executor.copy`."""
 
 from asyncexec.catalog.catalog import Table
-from asyncexec.execution.unique.sequences import taking_draw_locks
 from asyncexec.kernels.conversion import Target
 from asyncexec.kernels.records import ASK_SHAPES
 from asyncexec.nodes.base import Node
@@ -40,7 +39,9 @@ def build_copy_in(planner: PhysicalPlanner, copy: CopyIn) -> Node:
             guard=_guard(planner, table, name),
             settings=context.catalog.overrides(context.shards[name]),
             effect="writes" if name in counted else "repeats",
-            first=taking_draw_locks(unchecked_draws(context.catalog, table, name, copy.stored)),
+            first=planner.scans.draw_locks(
+                context.shards[name], unchecked_draws(context.catalog, table, name, copy.stored)
+            ),
         )
         for name in holders
     }

@@ -1,12 +1,11 @@
 """The nodes of the subplans that servers run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from asyncexec import nodes
 from asyncexec.execution.unique.nodes import KeyedScan
-from asyncexec.execution.unique.sequences import taking_draw_locks
 from asyncexec.kernels.sorting import SortKey
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.evaluate import Evaluate
@@ -92,7 +91,8 @@ class Statements(NamedTuple):
                 dispatch.columns,
                 effect=dispatch.effect,
                 copies=dispatch.copies,
-                first=_both(dispatch.first, _draw_locks(context, dispatch, shard.name)),
+                first=dispatch.first,
+                draws=_draws(context, dispatch, shard.name),
             )
             if keys := dispatch.keys:
                 hidden = exported_types(write_of(dispatch.block).target.table, keys)
@@ -107,13 +107,9 @@ class Statements(NamedTuple):
         return Send(self.inputs, body, "a write is sent what it reads") if self.inputs else body
 
 
-def _both(query: str, other: str) -> str:
-    return f"SELECT * FROM ({query}) AS a, ({other}) AS b" if query and other else query or other
-
-
-def _draw_locks(context: Context, dispatch: Dispatch, shard: str) -> str:
+def _draws(context: Context, dispatch: Dispatch, shard: str) -> Iterator[str]:
     writes = map(write_of, writes_in(dispatch.block) if dispatch.effect == "writes" else ())
-    return taking_draw_locks(
+    return (
         sequence
         for write in writes
         if adds_rows(write)

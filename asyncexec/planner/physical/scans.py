@@ -1,8 +1,9 @@
 """Makes the scans of one plan, and notes which servers they use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from asyncexec.execution.unique.sequences import taking_draw_locks
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.plan import Subplan, numbered
@@ -34,10 +35,17 @@ class ScanFactory:
         columns: Columns,
         *,
         evaluates: bool = False,
+        first: str = "",
+        draws: Iterable[str] = (),
         **more: Any,
     ) -> PlannedScan:
-        """`renderer` has written `sql` for `shards`, which are of one database."""
+        """`renderer` has written `sql` for `shards`, which are of one database.
+
+        `draws` are the sequences from which it takes ids that are not checked.
+        """
         context, shard = self._context, shards[0]
+        if locks := "" if evaluates else self.draw_locks(shard, draws):
+            first = f"SELECT * FROM ({first}) AS a, ({locks}) AS b" if first else locks
         self.used[shard.name] = shard
         if not (evaluates or renderer.reads_own_rows):
             self.relied_on.add(shard.name)
@@ -60,8 +68,14 @@ class ScanFactory:
             volatile=context.bound.may_write,
             reads_unnamed_tables=bool(context.bound.reached.tables),
             essential=evaluates,
+            first=first,
             **more,
         )
+
+    def draw_locks(self, shard: Shard, sequences: Iterable[str]) -> str:
+        """For those, and for the ones that the statement's triggers and functions draw from."""
+        by_code = self.assumptions.draws.ids_drawn_by_code(shard)
+        return taking_draw_locks([*sequences, *by_code])
 
     def evaluator_scan(
         self, template: Template, evaluator: Shard, columns: Columns

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.support.soak import share
 from tests.support.sqlstates import raises
 from tests.support.unique_keys import by_k
 
@@ -11,7 +12,10 @@ TABLES = """CREATE TABLE t (k int, email text UNIQUE, n int DEFAULT 0);
     INSERT INTO t SELECT g, 'u' || g FROM generate_series(1, 6) g WHERE owns(g);
     CREATE TABLE seats (k int, seat int CONSTRAINT one_each UNIQUE DEFERRABLE INITIALLY DEFERRED);
     INSERT INTO seats SELECT g, g FROM generate_series(1, 3) g WHERE owns(g);
-    CREATE TABLE jobs (k int, id serial PRIMARY KEY);"""
+    CREATE TABLE jobs (k int, id serial PRIMARY KEY);
+    CREATE FUNCTION enqueue() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO jobs (k) VALUES (OLD.k); RETURN NULL; END';
+    CREATE TRIGGER enqueue AFTER DELETE ON seats FOR EACH ROW EXECUTE FUNCTION enqueue();"""
 INSERT = "INSERT INTO t VALUES ($1, $2)"
 MANY = "INSERT INTO t SELECT $1, $2 || g FROM generate_series(1, 200) g"
 WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
@@ -81,9 +85,8 @@ async def test_an_explicit_id_waits_only_for_one_who_may_have_drawn_it(two):
     with raises("23505"):
         await waiting
     async with one.transaction() as tx:
-        waiting = await blocked(
-            other.run(f"{give} ON CONFLICT DO NOTHING", await tx.fetchval(draw))
-        )
+        await tx.run("DELETE FROM seats WHERE k = 1")
+        waiting = await blocked(other.run(f"{give} ON CONFLICT DO NOTHING", drawn + 7 * stride))
     assert (await waiting).rowcount == 0
 
 
@@ -99,7 +102,7 @@ async def test_many_keys_keep_nobody_waiting_and_are_checked_again_at_the_commit
     assert await one.fetch("SELECT k FROM t WHERE email LIKE 'c%'") == [(2,)]
 
 
-@pytest.mark.parametrize("isolation", ["repeatable_read", "serializable"])
+@pytest.mark.parametrize("isolation", share(["repeatable_read", "serializable"], 2, "levels"))
 async def test_a_snapshot_hides_no_duplicate_and_shows_no_stale_one(two, isolation):
     one, other, _ = two
     for sql, state in ((INSERT, "23505"), (f"{INSERT} ON CONFLICT DO NOTHING", "40001")):

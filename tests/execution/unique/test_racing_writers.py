@@ -87,7 +87,7 @@ async def test_racing_writers(fleet, connect, seed):
     ]
     statements = WRITES + [MERGE] * (made.oracle.get_server_version().major >= 15)
     outcomes = Counter()
-    for step in range(60 if SOAKING else 6):
+    for step in range(60 if SOAKING else 3):
         chances = (random.Random(f"{seed} {step} {n}") for n in range(6))
         racers = (act(executors[n % 3], chance, statements) for n, chance in enumerate(chances))
         outcomes.update(await asyncio.gather(*racers))

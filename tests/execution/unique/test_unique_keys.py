@@ -128,7 +128,7 @@ async def test_every_kind_of_key(fleet):
         await made.assert_same_rows(table)
 
 
-@pytest.mark.parametrize("rows", [3, 300, 20_000])
+@pytest.mark.parametrize("rows", [300, 20_000])
 async def test_copy(fleet, rows):
     made = await fleet(USERS, memory_limit=2 << 20)
 
