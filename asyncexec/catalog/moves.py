@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from asyncexec.catalog.database import Relation
 from asyncexec.sql import quote
 
-# Any other foreign key fails the DELETE by itself, if a row refers to one that moves.
-# A trigger's type has a bit for each of INSERT, DELETE and UPDATE. Policies are alike for all three
-# if each is FOR ALL, with one test.
-_OBSTACLES = """
+_FAMILY = """
 WITH RECURSIVE own(oid) AS (SELECT {table}::pg_catalog.regclass::pg_catalog.oid),
 family(oid) AS (
     TABLE own UNION
-    SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = family.oid)
-SELECT pg_catalog.format('the foreign key "%s" refers to its table', conname)
+    SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = family.oid)"""
+# A foreign key with no action fails the DELETE by itself, if a row refers to one that moves.
+# A trigger's type has a bit for each of INSERT, DELETE and UPDATE. Policies are alike for all three
+# if each is FOR ALL, with one test.
+_OBSTACLES = f"""{_FAMILY}
+SELECT pg_catalog.format('the foreign key "%s" would act on its deletion', conname)
 FROM pg_catalog.pg_constraint WHERE confrelid IN (TABLE family) AND contype = 'f'
-  AND (condeferrable OR confdeltype NOT IN ('a', 'r'))
+  AND confdeltype NOT IN ('a', 'r')
 UNION ALL
 SELECT pg_catalog.format('its table has the trigger "%s"', tgname) FROM pg_catalog.pg_trigger
 WHERE tgrelid IN (TABLE family) AND NOT tgisinternal AND tgenabled <> 'D' AND tgtype & 28 <> 0
@@ -37,12 +38,31 @@ FROM own, pg_catalog.unnest(ARRAY['SELECT', 'INSERT', 'DELETE']) AS privilege
 WHERE NOT pg_catalog.has_table_privilege(oid, privilege)
 UNION ALL
 SELECT pg_catalog.format('that needs the UPDATE privilege on "%s"', name)
-FROM own, pg_catalog.unnest(ARRAY[{assigned}]) AS name
+FROM own, pg_catalog.unnest(ARRAY[{{assigned}}]) AS name
 WHERE NOT pg_catalog.has_column_privilege(oid, name, 'UPDATE')
 LIMIT 1"""
+# The exception puts each constraint's mode back, and its checks too.
+_DEFERRED_CHECKS = f"""DECLARE name text; BEGIN
+FOR name IN {_FAMILY}
+    SELECT pg_catalog.format('%s.%I', connamespace::pg_catalog.regnamespace, conname)
+    FROM pg_catalog.pg_constraint WHERE confrelid IN (TABLE family) AND condeferrable
+LOOP
+    EXECUTE 'SET CONSTRAINTS ' || name || ' IMMEDIATE';
+END LOOP;
+RAISE EXCEPTION '';
+EXCEPTION WHEN raise_exception THEN END"""
 
 
 def obstacles_sql(relation: Relation, assigned: Iterable[str]) -> str:
     """It gives a reason if there is one. A move asks as it runs, so no plan assumes the answer."""
+    return _about(relation, _OBSTACLES, assigned=quote.literals(assigned))
+
+
+def deferred_checks_sql(relation: Relation) -> str:
+    """It fails now if a deferred foreign key to the table would fail the commit."""
+    return f"DO {quote.literal(_about(relation, _DEFERRED_CHECKS))}"
+
+
+def _about(relation: Relation, sql: str, **more: str) -> str:
     table = quote.literal(quote.qualified(relation.schema, relation.name))
-    return " ".join(_OBSTACLES.split()).format(table=table, assigned=quote.literals(assigned))
+    return " ".join(sql.split()).format(table=table, **more)

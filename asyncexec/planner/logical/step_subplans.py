@@ -89,3 +89,11 @@ class Obstacles(Subplan):
 
     ends: tuple[Table, ...]  # where they leave, and where they arrive
     assigned: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeferredChecks(Subplan):
+    """Checks now, on `shards`, the deferred foreign keys that refer to a table."""
+
+    table: Table
+    shards: tuple[str, ...]

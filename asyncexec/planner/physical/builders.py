@@ -9,6 +9,7 @@ from asyncexec.planner.logical.plan import Subplan
 from asyncexec.planner.logical.step_subplans import (
     CheckedKeys,
     Conditional,
+    DeferredChecks,
     Forbidden,
     Obstacles,
     Paired,
@@ -86,6 +87,7 @@ BUILDERS: Mapping[type[Subplan], Callable[[PhysicalPlanner, Any], Node]] = {
     CheckedKeys: steps.build_checked_keys,
     Paired: steps.build_paired,
     Obstacles: steps.build_obstacles,
+    DeferredChecks: steps.build_deferred_checks,
     CopySource: copying.build_copy_source,
     KeptUnique: unique.build_kept_unique,
     CopyIn: copying.build_copy_in,

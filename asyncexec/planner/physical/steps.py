@@ -1,7 +1,7 @@
 """The nodes of a write that runs in several steps."""
 
 from asyncexec import nodes
-from asyncexec.catalog.moves import obstacles_sql
+from asyncexec.catalog.moves import deferred_checks_sql, obstacles_sql
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.writes.forbid import Forbid
@@ -15,6 +15,7 @@ from asyncexec.planner.logical.plan import Subplan
 from asyncexec.planner.logical.step_subplans import (
     CheckedKeys,
     Conditional,
+    DeferredChecks,
     Forbidden,
     Obstacles,
     Paired,
@@ -75,5 +76,20 @@ def build_obstacles(planner: PhysicalPlanner, obstacles: Obstacles) -> Node:
                 guards=True,
             )
             for shard, relation in held.items()
+        ]
+    )
+
+
+def build_deferred_checks(planner: PhysicalPlanner, checks: DeferredChecks) -> Node:
+    return nodes.Append(
+        [
+            PlannedScan(
+                shard,
+                deferred_checks_sql(checks.table.relations[shard]),
+                known=Description((), ()),
+                settings=planner.context.shards[shard].default_path,
+                effect="locks",
+            )
+            for shard in checks.shards
         ]
     )

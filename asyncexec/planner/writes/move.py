@@ -25,6 +25,7 @@ from asyncexec.planner.logical.relations import Scan
 from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.logical.step_subplans import (
     Conditional,
+    DeferredChecks,
     Forbidden,
     Obstacles,
     Strayed,
@@ -160,7 +161,9 @@ async def _move(
     first, tables = Steps(context), (target.table, arrivals.table)
     obstacles = Obstacles(ends=tables, assigned=(*changes,), columns=_TEXT)
     first.add(_forbidden(obstacles, partial(_refusal, target.table)))
-    deleted = first.then(dispatch(context, delete, shards, columns, "writes"))
+    deleted: Subplan = first.add(dispatch(context, delete, shards, columns, "writes"), counted=True)
+    first.add(DeferredChecks(table=target.table, shards=(*shards,), columns=()))
+    deleted = first.then(deleted)
     refuse = partial(_referred_to, target.table)
     deleted = Translated(input=deleted, sqlstate="23503", error=refuse, columns=deleted.columns)
     taken = context.sharing.offer(Conditional(test=test, input=deleted, columns=deleted.columns))

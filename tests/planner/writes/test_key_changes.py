@@ -67,10 +67,15 @@ async def test_a_move_that_would_differ_from_an_update_is_refused(fleet):
         "rule": "DROP TRIGGER g ON items; CREATE RULE r AS ON DELETE TO items DO ALSO NOTIFY x",
         "inherit": "DROP RULE r ON items; CREATE TABLE x () INHERITS (items)",
     }
-    await shards.migrate("DROP TABLE toys")
+    # As Django declares them.
+    deferred = "ALTER TABLE children ALTER CONSTRAINT children_k_fkey INITIALLY DEFERRED"
+    await shards.migrate(f"DROP TABLE toys; {deferred}")
     with pytest.raises(asyncexec.UnsupportedError, match="children_k_fkey"):
         await shards.executor.run("UPDATE parents SET k = 20 WHERE k = 1")
-    assert await assert_same_outcome(shards, "UPDATE parents SET k = 20 WHERE k = 10")
+    async with shards.executor.transaction() as tx:
+        assert (await tx.run("UPDATE parents SET k = 20 WHERE k = 10")).rowcount == 1
+        await tx.run("INSERT INTO children VALUES (40)")  # the key is still deferred
+        await tx.run("INSERT INTO parents VALUES (40)")
     for number, (cause, script) in enumerate(causes.items()):
         await shards.migrate(script)
         with pytest.raises(asyncexec.UnsupportedError, match=cause):
