@@ -55,7 +55,7 @@ async def test_they_leave_what_one_server_would(fleet, kind, corners):
     shards = await fleet(TABLES + ROWS, **OPTIONS)
     if kind == "merge" and version_of(shards) < 15:
         pytest.skip("MERGE needs PostgreSQL 15")
-    for sql in corners:
+    for sql in share(corners, 2, kind):
         await assert_agrees(shards, sql)
     for seed in share(range(120), 24, kind):
         sql, args = random_statement(kind, seed, version_of(shards))

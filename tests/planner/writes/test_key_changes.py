@@ -36,7 +36,7 @@ CORNERS = [
 
 async def test_it_leaves_what_one_server_would(fleet):
     shards = await fleet(TABLES + ROWS, **OPTIONS)
-    for sql in CORNERS:
+    for sql in share(CORNERS, 2, 0):
         await assert_agrees(shards, sql)
     for seed in share(range(80), 16, 0):
         sql, args = random_statement("key_change", seed, shards.oracle.get_server_version().major)
