@@ -48,6 +48,8 @@ class Code:
     written: set[str] = field(default_factory=set)
     inserted: set[str] = field(default_factory=set)
     filled: set[tuple[str, str]] = field(default_factory=set)  # by INSERT; the column may be "*"
+    # For each ON CONFLICT: its table, and the names in its target.
+    arbiters: set[tuple[str, frozenset[str]]] = field(default_factory=set)
     altered: set[str] = field(default_factory=set)
     refilled: set[str] = field(default_factory=set)  # altered so that rows or values are new
     created: set[str] = field(default_factory=set)
@@ -220,12 +222,22 @@ def _note_relation(code: Code, words: _Words, lead: int, at: int, verb: str) -> 
     elif word in ("into", "copy"):
         code.inserted.add(name)
         code.filled.update((name, column) for column in _listed_columns(words, at + 1))
+        code.arbiters.update((name, target) for target in _conflict_target(words, at))
         code.written.add(name)
     elif word in ("update", "truncate") or before in ("delete", "truncate"):
         code.written.add(name)
         code.read.update([name] * words.learns_from_writes)
     elif word in ("from", "join", "using", "table"):
         code.read.add(name)
+
+
+def _conflict_target(words: _Words, at: int) -> Iterator[frozenset[str]]:
+    """Of the INSERT that goes on from `at`, if it has ON CONFLICT."""
+    while words[at] not in (";", "", "insert"):
+        if (words[at], words[at + 1]) == ("on", "conflict"):
+            end = next(n for n in count(at) if words[n] in ("do", ""))
+            yield frozenset(filter(None, map(words.name, range(at + 2, end))))
+        at += 1
 
 
 def _listed_columns(words: _Words, at: int) -> Iterator[str]:

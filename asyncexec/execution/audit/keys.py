@@ -124,6 +124,8 @@ class WrittenKeys:
             if own := tuple(key for key in keys if key not in new and is_written(key, change)):
                 for each in own:
                     each.refuse_if_unchecked()
+                    if _is_an_arbiter(each, change, reached[change.pool]):
+                        self._check.arbitrated[each] = False
                 await self._read(alike.setdefault(own, Keys(own)), change, versions)
 
     async def _read(self, keys: Keys, change: Change, versions: float) -> None:
@@ -156,6 +158,15 @@ class WrittenKeys:
 
     async def _ask(self, shard: Shard, sql: str, *lists: Iterable[str]) -> list[Any]:
         return await self._asker.ask(shard.pool, sql, *lists)
+
+
+def _is_an_arbiter(key: UniqueKey, change: Change, reach: ReachableCode) -> bool:
+    """Whether one server would have taken an ON CONFLICT's action for a duplicate of it."""
+    return any(
+        table in change.entry.names
+        and (not target or target >= {*key.columns} or target & key.names)
+        for table, target in reach.code.arbiters
+    )
 
 
 def _is_unseen(change: Change, cause: Cause, reach: ReachableCode) -> bool:

@@ -200,6 +200,6 @@ def _unforeseen_conflict(key: UniqueKey) -> UnsupportedError:
         "because it showed only once they were written",
         sqlstate="0A000",
         detail="The transaction is rolled back.",
-        hint="Give the key's columns their values in the statement, and insert rows that conflict "
-        "with each other by separate statements.",
+        hint="Run the INSERT by itself, and not from a trigger, a function or a script. "
+        "Insert rows that conflict with each other by separate statements.",
     )

@@ -36,6 +36,10 @@ async def test_triggers_cascades_each_and_migrations(fleet):
     for sql in ("UPDATE handles SET handle = 'same'", "UPDATE follower SET tag = 'same'"):
         with raises("23505"):
             await executor.each(sql)
+    for target in ("", "(handle)", "ON CONSTRAINT handles_handle_key"):
+        with raises("0A000"):  # a script's ON CONFLICT sees only its own shard
+            upsert = f"INSERT INTO handles VALUES (2, 'x') ON CONFLICT {target} DO NOTHING"
+            await executor.only("s2").each(upsert)
     await executor.each("UPDATE t SET note = 'same' WHERE k < 3")
     for sql in ("ALTER TABLE t ADD UNIQUE (note)", "CREATE UNIQUE INDEX t_note_key ON t (note)"):
         with pytest.raises(asyncexec.ShardError) as raised:
