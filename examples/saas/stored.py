@@ -6,7 +6,7 @@ from functools import cache
 import asyncpg
 from clients import comparable
 
-TABLES = """SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace
+TABLES = """SELECT oid::regclass::text FROM pg_class WHERE relnamespace = 'public'::regnamespace
             AND relkind IN ('r', 'p') AND NOT relispartition"""
 REFERENCES = """SELECT conrelid::regclass::text, attname, confrelid::regclass::text
                 FROM pg_constraint JOIN pg_attribute ON (attrelid, attnum) = (conrelid, conkey[1])
@@ -41,7 +41,7 @@ async def stored_rows(dsns, replicated=()):
         )
 
     for table, rows in tables.items():
-        if "id" in rows[0].keys() and len(by_id(table)) < len(rows):  # noqa: SIM118 (not a dict)
+        if rows and "id" in rows[0].keys() and len(by_id(table)) < len(rows):  # noqa: SIM118 (not a dict)
             raise AssertionError(f"{table} has an id twice")
     counted = {name: Counter(content(name, row) for row in rows) for name, rows in tables.items()}
     return defaultdict(Counter, counted)
