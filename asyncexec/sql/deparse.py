@@ -47,6 +47,7 @@ _TIGHT_PARENTS = (_COMPOUND - {"BoolExpr"}) | {"TypeCast", "SubLink", "A_Indirec
 # Clauses in which the grammar takes only a simple expression.
 _NEED_PARENTHESES = frozenset({"limitCount", "limitOffset", "startOffset", "endOffset"})
 _CYCLE_MARKS = ("cycle_mark_value", "cycle_mark_default")
+_BPCHAR = string_nodes(["pg_catalog", "bpchar"])
 _INFIX = frozenset({"timezone", "overlaps", "is_normalized"})
 
 
@@ -181,6 +182,9 @@ def _write_statement(query: Tree, statement_kind: str = "SelectStmt") -> str:
             return [simplify(item, parent) for item in paced(value)]
         if not isinstance(value, dict) or "String" in value:
             return value
+        if value.get("names") == _BPCHAR and "typmods" not in value:
+            pieces.append("pg_catalog.bpchar")  # the deparser's `char` would have a length of 1
+            return value | {"names": string_nodes([f"{_MARK}p{len(pieces) - 1}"])}
         if "branches" in value:
             body = stand_in(_write_branches(value["branches"]), "s")
             value = without(value, "branches") | {"targetList": [target(body)]}

@@ -8,7 +8,6 @@ from asyncexec.sql import quote
 
 # The OIDs below this one are the same in every database and every version.
 FIRST_ASSIGNED_OID = 10_000
-_BPCHAR = 1042
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +30,7 @@ class WireType:
     def sql(self) -> str:
         if self.parts and self.oid in BUILT_IN:
             return f"{self.parts[0].sql}[]"  # which the planner knows for a list of keys
-        # The deparser would turn pg_catalog.bpchar into character(1).
-        if self.schema is None or self is BUILT_IN[_BPCHAR]:
+        if self.schema is None:
             return quote.identifier(self.name)
         return quote.qualified(self.schema, self.name)
 

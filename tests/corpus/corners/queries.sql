@@ -82,3 +82,4 @@ SELECT 1 AS c0, string_agg(s, '' ORDER BY k) FROM t GROUP BY c0
 SELECT a % 2 AS c1, max(b), string_agg(s, '' ORDER BY k) FROM t GROUP BY ROLLUP (c1)
 WITH RECURSIVE w(n) AS (SELECT min(k) FROM y UNION SELECT dst FROM y JOIN w ON n = src), y AS (TABLE e) SELECT * FROM w, y
 SELECT k, (SELECT _rows.c0 + t.k FROM (SELECT 100 AS c0) _rows), rank() OVER (ORDER BY k) FROM t
+SELECT k, s::pg_catalog.bpchar, '{abc}'::pg_catalog.bpchar[], x.a FROM t, json_to_record('{"a": "xyz"}') AS x(a pg_catalog.bpchar)
