@@ -108,7 +108,9 @@ def beside_its_rows(needs: Sequence[Need], alias: str, calls: Sequence[str], any
             "EXPR_SUBLINK", _first_row(rows | {"targetList": [target(column(call), "result")]})
         )
         cases.append({"CaseWhen": {"expr": _subquery("EXISTS_SUBLINK", rows), "result": result}})
-    return {"CaseExpr": {"args": cases, "defresult": column(anywhere)}}
+    # To estimate a condition, a server calls the stable functions in it, but not in its subqueries.
+    alone = tree.select(targetList=[target(column(anywhere), "result")])
+    return {"CaseExpr": {"args": cases, "defresult": _subquery("EXPR_SUBLINK", alone)}}
 
 
 def _alias_of(kind: str, fields: Tree) -> str:

@@ -144,5 +144,7 @@ BEGIN
     UPDATE customers SET last = what WHERE id = c;
     RETURN (SELECT count(*) FROM visits WHERE customer_id = c);
 END $$;
+CREATE FUNCTION first_of(c int) RETURNS text STABLE LANGUAGE plpgsql AS
+    'DECLARE found_it text; BEGIN SELECT first INTO STRICT found_it FROM customers WHERE id = c; RETURN found_it; END';
 CREATE FUNCTION forget() RETURNS void LANGUAGE sql AS 'DELETE FROM visits';
 CREATE FUNCTION devalue() RETURNS void LANGUAGE sql AS 'UPDATE rates SET rate = 0';

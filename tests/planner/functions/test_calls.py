@@ -75,6 +75,16 @@ async def test_calls_are_answered_or_refused(shop):
         await shop.assert_same_rows(table)
 
 
+async def test_a_function_that_fails_without_its_rows_is_not_tried_on_other_shards(shop):
+    for key in (4, 5):
+        for sql in (
+            f"SELECT id, first_of({key}) FROM products",
+            f"SELECT id FROM customers WHERE first > first_of({key})",
+            f"UPDATE products SET name = name WHERE name > first_of({key})",
+        ):
+            assert await shop.agree(sql) is not None, sql
+
+
 async def test_a_plan_notices_what_changes_inside_a_function(shop):
     sql = "SELECT id, is_big(id), balance(id) FROM customers WHERE id = $1"
     for key in (4, 5):
