@@ -93,8 +93,12 @@ def _text(name: str, value: object) -> str:
     return value
 
 
+def _expanded(name: str, value: object) -> str:
+    return _text(name, checks.expand_variables(_text(name, value), name))
+
+
 def _path(name: str, value: object) -> str:
-    return os.path.expanduser(checks.expand_variables(_text(name, value), name))
+    return os.path.expanduser(_expanded(name, value))
 
 
 def _message_size(name: str, value: object) -> int:
@@ -124,7 +128,7 @@ def _user(name: str, given: object) -> User:
     if on_shards is None and isinstance(password, str):
         on_shards = password
     with under_key("shard_user"):
-        role = _text(f"the shard_user of {owner}", fields.get("shard_user", name))
+        role = _expanded(f"the shard_user of {owner}", fields.get("shard_user", name))
     with under_key("files"):
         files = checks.names(f"the files of {owner}", fields.get("files", ()))
     with under_key("writable"):
@@ -147,7 +151,7 @@ def _secret(password: object, owner: str) -> str | Verifier:
 
 
 _CHECKS: dict[str, Callable[[str, object], Any]] = {
-    "host": _text,
+    "host": _expanded,
     "port": checks.whole_number(0, 65535),
     "users": _users,
     "tls_certificate": _path,

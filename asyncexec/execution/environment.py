@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from asyncexec.config.options import Options
 from asyncexec.execution.notices import Notices
 from asyncexec.nodes.base import ShardUse
 from asyncexec.postgres.pool.pool import Pool
+from asyncexec.postgres.scan_spec import ScanSpec
 from asyncexec.runtime.budget import Budget
 from asyncexec.runtime.tasks import Tasks
 from asyncexec.storage.file_set import FileSet
@@ -32,6 +33,7 @@ class Environment:
     budget: Budget
     settings: SessionSettings
     notices: Notices | None = None
+    watch_draws: Callable[[ScanSpec], None] | None = None  # of each scan that may make some
 
     def shard_of(self, use: ShardUse) -> Shard:
         evaluates = use.planned and use.shard in self.evaluators

@@ -108,6 +108,8 @@ class RunningScan:
             spec.undone |= use.effect == "peeks"
             may_be_stopped = query.may_be_cut_short(self._state) or query.partial or spec.undone
             spec.final = spec.writes or (use.planned and use.volatile and not may_be_stopped)
+            if (watch := query.environment.watch_draws) and (use.volatile or use.changes_rows):
+                watch(spec)
         elif scope.rows_wanted == 1 and query.requirements.is_lone_read:
             spec.max_rows = 1  # and never more, since a server then uses no parallel workers
         spec.describe_only = scope.describe_only and not spec.writes

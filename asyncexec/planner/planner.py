@@ -78,7 +78,7 @@ class Planner:
     async def find_shards(self, names: Sequence[str], attempt: Attempt) -> None:
         """Waits for discovery only if one of them is not known."""
         shards = self._shards
-        await shards.discover(self.catalog.made_at, attempt, names)
+        await shards.discover(attempt.began_at, attempt, names)
         for name in names:
             if name not in shards.by_name:
                 for search in shards.searches.keys() & attempt.down.keys():

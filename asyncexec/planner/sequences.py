@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from asyncexec.catalog.catalog import Catalog
+from asyncexec.catalog.database import Relation
 from asyncexec.catalog.effects import ReachableCode, other_tenants, read_hooks
 from asyncexec.catalog.sequences import survey
 from asyncexec.catalog.sequences.family import Family
 from asyncexec.catalog.sequences.lanes import looks_interleaved
 from asyncexec.catalog.sequences.survey import Wanted
 from asyncexec.errors import Error, ShardTimeout, ShardUnavailable, UnsupportedError
+from asyncexec.execution.drawn import Reach
 from asyncexec.nodes.base import Node, walk
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.planner.context import Context
@@ -34,6 +36,8 @@ _log = logging.getLogger("asyncexec.sequences")
 
 # How long a statement waits for the sequences of a shard that it does not need otherwise.
 _PATIENCE_SECONDS = 1.0
+_MAX_WATCHED = 16
+_DRAWING = ("nextval", "setval")
 _LAST_NAME = re.compile(r'(?:"((?:[^"]|"")+)"|([^."\s]+))\s*$')
 
 Connect = Callable[[Shard], AbstractAsyncContextManager[MetadataQuery]]
@@ -49,6 +53,7 @@ class Draws(NamedTuple):
     are_apart: bool = True
     sets_one: bool = False  # by `setval`, after which any family must be looked at again
     by_code: Wanted | None = Wanted()  # those that its triggers and functions may draw from
+    reach: Reach | None = None  # for a session that remembers its draws
 
     def ids_drawn_by_code(self, shard: Shard) -> list[str]:
         """The sequences, as SQL names them there, from which such code may take a unique id."""
@@ -99,14 +104,17 @@ def has_hand_made_lanes(catalog: Catalog, sequence: str) -> bool:
 
 async def find_draws(context: Context) -> Draws:
     bound, catalog = context.bound, context.catalog
-    if not ((bound.may_write or bound.writes) and may_overlap(catalog)):
+    if not (bound.may_write or bound.writes):
         return Draws()
-    calls = [*tree.find(bound.block, Call)]
+    calls, writes = [*tree.find(bound.block, Call)], [*tree.find(bound.block, Modify)]
     named = [_named_by(call) for call in calls if call.name == "nextval"]
     code = Code(called={call.name for call in calls if call.opaque and call.volatile})
-    for write in tree.find(bound.block, Modify):
+    for write in writes:
         named += _in_defaults(write)
         code.add(_set_off_by(context, write))
+    reach = _reach(calls, writes, code)
+    if not may_overlap(catalog):
+        return Draws(reach=reach)
 
     def connect(shard: Shard) -> AbstractAsyncContextManager[MetadataQuery]:
         return context.metadata_query(shard, ("jit", "off"))
@@ -116,7 +124,8 @@ async def find_draws(context: Context) -> Draws:
     draws = known.get(wanted) or await look_at(wanted, catalog, context.shards.values(), connect)
     if draws.are_apart:  # from now on a guard tells if that changes
         known[wanted] = draws
-    return draws._replace(sets_one=any(call.name == "setval" for call in calls), by_code=by_code)
+    sets_one = any(call.name == "setval" for call in calls)
+    return draws._replace(sets_one=sets_one, by_code=by_code, reach=reach)
 
 
 def may_overlap(catalog: Catalog) -> bool:
@@ -235,25 +244,44 @@ def _is_apart(family: Family, shards: int) -> bool:
     return looks_interleaved(first, shards) and not family.strayed({first: first.start})
 
 
+def _reach(calls: Sequence[Call], writes: Sequence[Modify], code: Code) -> Reach | None:
+    """`code` is what the statement sets off."""
+    names = {*code.sequences, *(_sequence_of(call) for call in calls if call.name in _DRAWING)}
+    for write in writes:
+        for relation, column in _left_to_defaults(write):
+            default = relation.inserts.defaults.get(column)
+            if default and "nextval" in default.sql:
+                names |= read_code(default.sql).sequences
+            elif not default and relation.columns[column].default_varies:
+                names.add(None)
+    # A value that is set again leaves no trace.
+    sets_one = any(call.name == "setval" for call in calls)
+    known = frozenset(sorted(filter(None, names))[:_MAX_WATCHED])
+    has_others = bool(names - known or code.written or code.called or code.dynamic or sets_one)
+    return Reach(known, has_others) if known or has_others else None
+
+
 def _in_defaults(write: Modify) -> Iterator[Wanted | None]:
-    table = write.target.table
-    if table.replicated:
-        return
+    for relation, name in () if write.target.table.replicated else _left_to_defaults(write):
+        defaults = relation.inserts.defaults
+        if name in defaults and "nextval" in defaults[name].sql:
+            names = read_code(defaults[name].sql).sequences
+            yield None if None in names else Wanted(frozenset(_bare(n) for n in names if n))
+        elif name not in defaults and relation.columns[name].default_varies:
+            # A partition uses its parent's identity.
+            yield Wanted(tables=frozenset(parent for _, parent in relation.ancestors))
+
+
+def _left_to_defaults(write: Modify) -> Iterator[tuple[Relation, str]]:
     given: set[str] | None = None  # the columns that never take their defaults; None is all
     merges_rows = isinstance(write, Merge) and write.doing("INSERT")
     if merges_rows or any(is_default(node) for node in tree.walk(write)):
         given = set()
     elif isinstance(write, Insert):
         given = set() if write.override == "OVERRIDING_USER_VALUE" else {*write.given}
-    for relation in table.holders if given is not None else ():
-        defaults = relation.inserts.defaults
+    for relation in write.target.table.holders if given is not None else ():
         for name in relation.columns.keys() - (given or set()):
-            if name in defaults and "nextval" in defaults[name].sql:
-                names = read_code(defaults[name].sql).sequences
-                yield None if None in names else Wanted(frozenset(_bare(n) for n in names if n))
-            elif name not in defaults and relation.columns[name].default_varies:
-                # A partition uses its parent's identity.
-                yield Wanted(tables=frozenset(parent for _, parent in relation.ancestors))
+            yield relation, name
 
 
 def _set_off_by(context: Context, write: Modify) -> Code:
@@ -285,6 +313,10 @@ def _named_by(call: Call) -> Wanted | None:
         if (table := _text(_uncast(fields["args"][0]))) is not None:
             return Wanted(tables=frozenset([_bare(table)]))
     return None
+
+
+def _sequence_of(call: Call) -> str | None:
+    return _text(_uncast(next(iter(call.fields.get("args", ())), None)))
 
 
 def _uncast(value: Expr | None) -> Expr | None:

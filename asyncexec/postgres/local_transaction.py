@@ -165,12 +165,13 @@ class LocalTransaction:
         may_write: bool = False,
         undone: bool = False,
         final: bool = False,
+        then: Sequence[Step] = (),
     ) -> PipelinedRequest:
         """`last` says that the scan needs nothing more, so a lone one can end the transaction.
 
         A request that is not `repeatable` is never queued behind another, which may be cancelled.
         One that is `undone` leaves no lock and no setting to a shared transaction. The last step of
-        a `final` one executes a portal, and cannot be undone by itself.
+        a `final` one executes a portal, and cannot be undone by itself. `then` follow that step.
         """
         if self._must_wait(repeatable):
             # In a queue, or each of a thousand tenants' statements would wake all the others.
@@ -208,7 +209,7 @@ class LocalTransaction:
         if may_write and not commits and self.xid is None:
             closing.insert(0, Step(ASK_XID))
         warnings = [Step(SHOW_WARNINGS)] if commits else ()
-        request = self._send([*first, *steps, *warnings, *closing])
+        request = self._send([*first, *steps, *then, *warnings, *closing])
         if commits:
             self.ending = Ending(request, closing[0])
         if release is not None:

@@ -354,6 +354,9 @@ class Scan:
         if (witness := self._spec.witness) and witness.holds_back_commits(self._transaction):
             # An aborted transaction could not let them go.
             steps, final = witness.hurry(steps), False
+        then = []
+        if self._spec.around and steps[-1].sink is not None:
+            steps, then = [Step(self._spec.around[0]), *steps], [Step(self._spec.around[1])]
         if self._lease.pool.discards_plans:
             steps = [Step(messages.command("DISCARD PLANS")), *steps]
         if settings := self._spec.settings:
@@ -375,6 +378,7 @@ class Scan:
             may_write=self._spec.may_write and steps[-1].sink is not None,
             undone=self._spec.undone,
             final=final,
+            then=then,
         )
         request.on_notice = self._spec.on_notice
         if self._spec.writes and self._spec.may_write:

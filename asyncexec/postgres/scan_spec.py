@@ -72,6 +72,7 @@ class ScanSpec:
     not_before: float = 0.0  # a statement that was prepared earlier may have read its names wrongly
     first: str = ""  # SQL to run just ahead of it, in the same request
     first_args: Sequence[bytes] = ()  # as text
+    around: tuple[bytes, bytes] | None = None  # commands for before and after each of its requests
     guard: Guard | None = None
     witness: Witness | None = None
     on_notice: OnNotice | None = None

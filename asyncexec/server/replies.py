@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from asyncexec.errors import Error, Option, Spelling
+from asyncexec.errors import Error, Option, ShardUnavailable, Spelling
 
 _HEADER = struct.Struct("!ci").pack
 
@@ -64,13 +64,16 @@ def notice(fields: Mapping[str, str | None]) -> bytes:
 
 
 def error_response(error: Error, severity: str = "ERROR") -> bytes:
+    text = error.summary.render(SPELLING) or error.message
+    if isinstance(error, ShardUnavailable) and error.shard:  # else it would seem to be the server
+        text = f'shard "{error.shard}": {text}'
     return _report(
         b"E",
         {
             **error.response_fields(),
             "S": severity,
             "V": severity,
-            "M": error.summary.render(SPELLING) or error.message,
+            "M": text,
             "H": error.advice.render(SPELLING) if error.advice else None,
         },
     )

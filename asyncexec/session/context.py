@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from asyncexec.config.options import Options
+from asyncexec.execution.drawn import Drawn
 from asyncexec.execution.notices import Notices
 from asyncexec.planner.planner import Planner
 from asyncexec.planner.workers.request import PartitionRequest
@@ -30,6 +31,7 @@ class StatementContext(NamedTuple):
     change_setting: Callable[[str, str | None, bool], None] | None = None
     notices: Notices | None = None
     fetch_size: int | None = None  # unless the option gives one
+    drawn: Drawn | None = None
 
     @property
     def shards(self) -> Shards:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from types import MappingProxyType
 from typing import TypeVar
@@ -66,7 +67,8 @@ class Planning:
         evaluators: Mapping[str, Shard] = shards.outside
         if isinstance(evaluator, str) and evaluator in shards.by_name:
             evaluators = {evaluator: shards.by_name[evaluator]}
-        options = shards.options
+        drawn, options = self.context.drawn, shards.options
+        reach = drawn and self.planned and self.planned.draws.reach
         if self.context.fetch_size is not None and options.fetch_size is None:
             options = replace(options, fetch_size=self.context.fetch_size)
         return Environment(
@@ -80,6 +82,7 @@ class Planning:
             shards.budget,
             self.context.settings,
             self.context.notices,
+            partial(drawn.watch, reach=reach) if drawn and reach else None,
         )
 
     def admit(self) -> Awaitable[None] | None:

@@ -402,6 +402,8 @@ class Portal:
         if planned and (probes := planned.probes).by_node:
             root = query.root
             query.on_end(lambda error: None if error else probes.learn(root))
+        if context.drawn and planned and planned.draws.reach:
+            context.drawn.expect(planned.draws.reach)
         if planned and planned.draws.sets_one:
             query.on_end(lambda _: context.planner.refresh())
         if planned and planned.watched and block is None:

@@ -17,6 +17,7 @@ from asyncexec.errors import (
     QueryTimeout,
     UnsupportedError,
 )
+from asyncexec.execution.drawn import Drawn
 from asyncexec.execution.notices import Notices
 from asyncexec.nodes import Node
 from asyncexec.planner.workers.request import PartitionRequest
@@ -80,6 +81,7 @@ class Session:
         self.shared = shared
         self.closed = False
         self.notices: Notices | None = None  # without which the shards' are dropped
+        self.drawn: Drawn | None = None  # without which `lastval` needs a transaction
         self.block: TransactionBlock | None = None
         self.first_settings = self._settings = (
             settings or state.settings
@@ -252,6 +254,7 @@ class Session:
             None if self.shared and block is None else self.change_setting,
             self.notices,
             options.fetch_size,
+            self.drawn,
         )
 
     def _defaults(self, options: TransactionOptions) -> TransactionOptions:

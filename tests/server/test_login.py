@@ -92,7 +92,8 @@ async def test_another_address_needs_users_and_tls(executor, serve, tls, dsns):
         assert await client.farewell() == "08P01"
 
 
-async def test_each_user_has_its_own_privileges_and_files(fleet, serve):
+async def test_each_user_has_its_own_privileges_and_files(fleet, serve, monkeypatch):
+    monkeypatch.setenv("CLERK", "served_clerk")
     made = await fleet(files=dict.fromkeys(("prices", "archived"), pa.table({"cents": [7]})))
     await made.oracle.execute("""
         DROP ROLE IF EXISTS served_clerk, served_guest;
@@ -104,7 +105,7 @@ async def test_each_user_has_its_own_privileges_and_files(fleet, serve):
     verifier = await made.oracle.fetchval(
         "SELECT rolpassword FROM pg_authid WHERE rolname = 'served_clerk'"
     )
-    as_clerk = {"shard_user": "served_clerk", "shard_password": "ledger"}
+    as_clerk = {"shard_user": "${CLERK}", "shard_password": "ledger"}
     users = {
         "clerk": {"password": verifier, "files": ["prices"]} | as_clerk,
         "auditor": {"password": "a", "writable": False} | as_clerk,

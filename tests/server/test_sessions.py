@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import socket
 import zoneinfo
 from xml.etree import ElementTree
 
 import asyncpg
 import pytest
 
+import asyncexec
 from asyncexec.catalog.database import Database
 from asyncexec.planner import planner
 from tests.support.fleet import T
@@ -116,6 +118,33 @@ async def test_narrowing(fleet, serve, client):
     assert await one.fetchval(pairs) == 36
     narrow = await serve(made.executor.only("s1"))
     assert await sqlstate_of(client(narrow, **{"asyncexec.shards": "s2"})) == "22023"
+
+
+async def test_a_client_can_choose_a_tenant_that_was_just_made(
+    new_database, session, resources, serve, client
+):
+    tenant = "CREATE SCHEMA t_{0}; CREATE TABLE t_{0}.u (id serial, name text DEFAULT '{0}')"
+    dsn = await new_database(tenant.format("a"))
+    executor = asyncexec.connect(discover={"dsn": dsn, "schemas": "t_*"}, writable=True)
+    served, admin = await serve(await resources.enter_async_context(executor)), await session(dsn)
+    early = await client(served)
+    await admin.execute(tenant.format("b"))
+    await early.execute("SET asyncexec.shards = t_b")
+    await admin.execute(tenant.format("c"))
+    late = await client(served, **{"asyncexec.shards": "t_c"})
+    for one, name in ((early, "b"), (late, "c")):
+        await one.execute("INSERT INTO u DEFAULT VALUES")
+        assert await one.fetchval("SELECT name FROM u WHERE id = currval('u_id_seq')") == name
+
+
+async def test_a_pool_can_reset_a_client_while_the_home_is_down(connect, dsns, serve, client):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = f"postgresql://127.0.0.1:{closed.getsockname()[1]}/absent"
+        one = await client(await serve(await connect([down, dsns[1]])))
+        await one.reset()
+        with pytest.raises(asyncpg.PostgresError, match='shard "s0": could not connect'):
+            await one.fetch("TABLE orders")
 
 
 async def test_a_sessions_advisory_locks(executor, serve, client, server, session, dsns):

@@ -89,7 +89,7 @@ class DiscardAll(NamedTuple):
 
 
 class Nothing(NamedTuple):
-    """The empty query, or a statement that undoes what no client can have done."""
+    """The empty query, or a statement that has nothing to undo on a shard."""
 
     tag: str | None = None
 
@@ -117,7 +117,7 @@ Action = (
     | Refused
 )
 
-EMPTY = Nothing()
+EMPTY, DISCARD_SEQUENCES = Nothing(), Nothing("DISCARD SEQUENCES")
 MAY_WRITE = Query | Execute | Explain | Copy | Definition
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import time
 
-from asyncexec.errors import Error, PlanError, ResourceError, UnsupportedError
+from asyncexec.errors import Error, PlanError, ResourceError
 from asyncexec.planner.planning import Planned
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.server.backend.actions import Action
 from asyncexec.server.backend.answers import Answer
 from asyncexec.server.backend.window import Window
 from asyncexec.server.wire import Declared, Signature
+from asyncexec.server.wire.rows import changed_result_type
 from asyncexec.session.transaction_block import Mark
 from asyncexec.values.types import Columns, Kind
 
@@ -39,12 +40,7 @@ class Prepared:
     def check(self, planned: Planned) -> None:
         if self.columns is not None and planned.columns is not self.columns:
             if _shape(planned.columns) != _shape(self.columns):
-                error = UnsupportedError(
-                    "cached plan must not change result type", sqlstate="0A000"
-                )
-                # By this, drivers know that they are to prepare it again.
-                error.server_source_function = "RevalidateCachedQuery"
-                raise error
+                raise changed_result_type()
             self.columns = planned.columns
 
     def fix(self, description: Description) -> None:

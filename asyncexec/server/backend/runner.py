@@ -8,6 +8,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from asyncexec.errors import PlanError, UnsupportedError
+from asyncexec.execution.drawn import Drawn
 from asyncexec.postgres.metadata_query import Description
 from asyncexec.server.backend import actions, read_only
 from asyncexec.server.backend.actions import Action, Query, read_action
@@ -51,6 +52,7 @@ class Runner:
     ) -> None:
         self.settings = settings
         self.session = session = settings.session
+        self._drawn = session.drawn = Drawn()
         #: What SHOW gives for these names.
         self.reports: dict[str, Report] = {}
         self.statements, self.portals = Statements(max_prepared_statements), Portals()
@@ -124,11 +126,15 @@ class Runner:
             case actions.DiscardAll():
                 await self._discard_all()
                 return "DISCARD ALL"
+            case actions.DISCARD_SEQUENCES:
+                self._drawn.forget()
             case actions.Copy(sql):
                 return f"COPY {await self._copy(sql)}"
             case Definition():
                 if action.kind == "DoStmt" and not self.session.options.writable:
                     read_only.check_block(action.sql)
+                if action.kind in ("DoStmt", "CallStmt"):
+                    self._drawn.forget()
                 await self._reach()
                 done = await self._schema.define(action, only, args)
                 self.notifier.warn_of_unfinished(done.unfinished)
@@ -242,6 +248,7 @@ class Runner:
             raise PlanError("DISCARD ALL cannot run inside a transaction block", sqlstate="25001")
         await self.portals.close_those(lambda _: True)
         await self.settings.discard()
+        self._drawn.forget()
         self.statements.drop_named()
         await self.queries.locks.free_all()
 

@@ -5,11 +5,10 @@ from asyncexec.server.backend.actions import Action
 from asyncexec.server.backend.interrupts import Interrupts
 from asyncexec.server.backend.named import Portals
 from asyncexec.server.backend.notices import Notifier
+from asyncexec.server.backend.settings import Only
 from asyncexec.session.commands import Command, CommandKind
 from asyncexec.session.session import Session
 from asyncexec.session.transaction_block import TransactionOptions
-
-Only = tuple[str, ...] | None
 
 _DEFAULTS = TransactionOptions()
 _EXITS = (CommandKind.COMMIT, CommandKind.ROLLBACK, CommandKind.ROLLBACK_TO)

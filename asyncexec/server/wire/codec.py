@@ -27,6 +27,7 @@ from asyncexec.values.types import Kind, PgType
 _UNDECLARED = Declared("")
 _INFERRED = frozenset({0, UNKNOWN.oid})
 _BAD_DATA = "22"
+_BUILT_IN_OIDS = {of.name: oid for oid, of in BUILT_IN.items()}
 _ANY_STYLE = Style()
 _MAX_SIGNATURES_OF_A_PLAN = 16
 # They last as long as the plans that they describe.
@@ -190,6 +191,6 @@ def _fixed_oid(pg_type: PgType) -> int:
     if pg_type.kind is Kind.ARROW:
         return TEXT.oid
     if pg_type.element is None:
-        return oids.element_oid(pg_type)
+        return oids.element_oid(pg_type) or _BUILT_IN_OIDS.get(pg_type.name, 0)
     item = _fixed_oid(pg_type.element)
     return ARRAY_OF[item].oid if item in BUILT_IN else 0

@@ -105,7 +105,12 @@ class RowWriter:
 
 
 def changed_result_type() -> Error:
-    return UnsupportedError("cached plan must not change result type", sqlstate="0A000")
+    return UnsupportedError(
+        "cached plan must not change result type",
+        sqlstate="0A000",
+        # By this, drivers know that they are to prepare it again.
+        server_source_function="RevalidateCachedQuery",
+    )
 
 
 def _is_converted(held: PgType, column: ResultColumn) -> bool:

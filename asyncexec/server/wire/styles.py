@@ -34,7 +34,7 @@ class Styles:
         return None
 
     async def find(self, shard: Shard) -> Style:
-        """Only a server can read a value as it was given, so `shard` may be asked."""
+        """Only a server can read a value as it was given, so `shard` or another may be asked."""
         session = self._directory.session
         settings = session.settings
         common = session.state.planner_for(settings).catalog.common_settings
@@ -45,6 +45,8 @@ class Styles:
         elif (known := (kept := _SPELLED.setdefault(session.state, {})).get(values)) is not None:
             style = known
         else:
+            shards = session.state.shards
+            shard = min([shard, *shards.by_name.values()], key=shards.health.doubts)
             shown = await self._directory.ask(shard, _SHOW, SETTINGS, settings=values)
             if len(kept) >= _MAX_KEPT:
                 kept.clear()

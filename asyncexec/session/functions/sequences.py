@@ -2,7 +2,8 @@
 
 A pooled connection remembers what its earlier borrowers drew. But a transaction keeps a lock on
 each sequence that it uses, which tells its own draws from theirs. Where several databases have
-drawn, its statements tell which was last.
+drawn, its statements tell which was last. A server's client remembers most values instead: see
+`execution/drawn.py`.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ _USED = """SELECT pg_catalog.json_build_array(s.relname, ARRAY(
     JOIN pg_catalog.pg_attribute ON (attrelid, attnum) = (owner, number)))
 FROM pg_catalog.pg_locks JOIN pg_catalog.pg_class s ON s.oid = relation AND relkind = 'S'
 WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'RowExclusiveLock' AND {}"""
+_OID = "SELECT pg_catalog.to_json(coalesce(pg_catalog.to_regclass(({})::text)::oid::int8, 0))"
 
 
 class _Used(NamedTuple):
@@ -115,6 +117,8 @@ def _with_argument(word: str, args: Sequence[object]) -> str:
 
 async def _value(context: StatementContext, sequence: str | None) -> int:
     """`sequence` is SQL for its name. With none, it is the last value of any."""
+    if (remembered := await _remembered(context, sequence)) is not None:
+        return remembered
     known = context.view() if sequence else context.shards.by_name
     past = [
         scan
@@ -144,6 +148,19 @@ async def _value(context: StatementContext, sequence: str | None) -> int:
     sql = f"SELECT pg_catalog.to_json(pg_catalog.{call})"
     [value] = await ask(context, known[last.shard], sql, own_path=True)
     return int(value)
+
+
+async def _remembered(context: StatementContext, sequence: str | None) -> int | None:
+    if context.drawn is None or sequence is None:
+        return context.drawn.last if context.drawn else None
+    sql = _OID.format(sequence)
+    view, oids = context.view(), dict[str, list[int]]()
+    for (shard, oid), value in reversed([*context.drawn.current.items()]):
+        if shard in view and shard not in oids:
+            oids[shard] = await ask(context, view[shard], sql, own_path=True)
+        if oids.get(shard) == [oid]:
+            return value
+    return None
 
 
 def _draws(scan: PastScan, sequences: Sequence[_Used]) -> bool:
