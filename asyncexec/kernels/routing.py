@@ -36,6 +36,18 @@ class NoSuchHolder(DataError):
     """A row's shard, or its table there, may be newer than the catalog."""
 
 
+def violates_not_null(kind: type[Error], schema: str, table: str, key: str, *, hint: str) -> Error:
+    """As a server words it, for a row that reaches none."""
+    return kind(
+        f'null value in column "{key}" of relation "{table}" violates not-null constraint',
+        sqlstate="23502",
+        hint=hint,
+        schema_name=schema,
+        table_name=table,
+        column_name=key,
+    )
+
+
 @dataclass(frozen=True)
 class Router:
     """Finds the shard of each new row of one table, or says why it has none."""
@@ -46,6 +58,8 @@ class Router:
     known: Sequence[str]  # all the shards, for messages
     key: Target | None = None
     locator: Locator | None = None
+    # The table's schema, if a server would refuse a NULL key too.
+    not_null_in: str | None = None
 
     def split(self, keys: Vector | None, names: Vector | None, rows: int) -> dict[str, Indices]:
         """The positions of each holder's rows, by their `keys` and their values for `_shard`."""
@@ -133,9 +147,11 @@ class Router:
 
     def _null_key(self) -> Error:
         assert self.key is not None
-        return DataError(
-            f'a row for "{self.table}" has NULL for its shard key "{self.key.name}"',
-            sqlstate="23502",
+        cause = f'row for "{self.table}" has NULL for its shard key "{self.key.name}"'
+        if self.not_null_in is None:
+            return DataError(f"a {cause}", sqlstate="23502")
+        return violates_not_null(
+            DataError, self.not_null_in, self.table, self.key.name, hint=f"A {cause}."
         )
 
     def _unreadable(self, given: object) -> Error:

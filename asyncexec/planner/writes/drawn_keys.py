@@ -93,6 +93,8 @@ def key_default(context: Context, block: Block) -> KeyDefault | None:
     marked = [is_default(row[names.index(key)]) for row in insert.value_rows or () if key in names]
     if key in names and not any(marked) and names.index(key) not in ignored:
         return None
+    if default is None and key not in names:  # a trigger may fill it in
+        return None
     if default is None:
         raise no_key(table)
     if key not in names:

@@ -12,6 +12,7 @@ from asyncexec.planner.logical.write_subplans import Following, Located
 from asyncexec.planner.logical.writes import Insert, is_default
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.planner.writes.new_rows import NewRows
+from asyncexec.planner.writes.routing import is_filled_by_a_trigger
 from asyncexec.values import types
 from asyncexec.values.types import Column
 
@@ -80,10 +81,24 @@ def _followed(context: Context, insert: Insert) -> list[Reference]:
     table = source.table
     if len(table.holders) < 2 or SHARD in (*insert.given, *source.names):
         return []
-    if (table.placement and not table.placed_by) or catalog.locator(table):
+    if catalog.locator(table):
+        return _by_other_keys(context, insert)
+    if table.placement and not table.placed_by:
         return []
     found = anchors(catalog, table)
     return found and _chosen(context, source, found)
+
+
+def _by_other_keys(context: Context, insert: Insert) -> list[Reference]:
+    """For rows whose shard key a trigger fills in. They can lie only by their parents anyway."""
+    source, given = insert.target, {*insert.given}
+    if source.table.key in given or not is_filled_by_a_trigger(source.table):
+        return []
+    return [
+        each
+        for each in anchors(context.catalog, source.table)
+        if given >= {*each.key.columns} and all(map(source.is_never_null, each.key.columns))
+    ]
 
 
 def _chosen(context: Context, source: TableSource, found: list[Reference]) -> list[Reference]:

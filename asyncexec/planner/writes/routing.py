@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from asyncexec.catalog.catalog import Table
+from asyncexec.catalog.effects import read_hooks
 from asyncexec.config.placement.keys import NotAKey
 from asyncexec.config.placement.placements import Locator
-from asyncexec.errors import Option, Phrase, PlanError
+from asyncexec.errors import Error, Option, Phrase, PlanError
 from asyncexec.kernels.conversion import Target
-from asyncexec.kernels.routing import Router
+from asyncexec.kernels.routing import Router, violates_not_null
 from asyncexec.nodes.arguments import Arg
 from asyncexec.nodes.writes.routed import Given
 from asyncexec.planner.context import Context
@@ -41,11 +42,13 @@ def router_of(context: Context, source: TableSource, names: Sequence[str]) -> Ro
             )
         return Router(table.name, holders, list(catalog.all_shards))
     if table.key not in names:
+        if SHARD in names and is_filled_by_a_trigger(table):
+            return Router(table.name, holders, list(catalog.all_shards))
         raise no_key(table)
     context.read_if_up(locator.awaited)
     attribute, in_utc = table.columns[table.key], catalog.common_settings.in_utc
     key = Target(table.key, attribute.type, attribute.modifier, in_utc=in_utc)
-    return Router(table.name, holders, list(catalog.all_shards), key, locator)
+    return Router(table.name, holders, list(catalog.all_shards), key, locator, _not_null_in(table))
 
 
 def locator_of(context: Context, table: Table) -> Locator | None:
@@ -53,7 +56,21 @@ def locator_of(context: Context, table: Table) -> Locator | None:
     return context.catalog.locator(table) if len(context.catalog.all_shards) > 1 else None
 
 
-def no_key(table: Table) -> PlanError:
+def is_filled_by_a_trigger(table: Table) -> bool:
+    """Whether a row that leaves out its key gets one on its shard, or else is refused there."""
+    attribute = table.columns[key := table.key or ""]
+    codes = (read_hooks(relation.hooks).code for relation in table.holders)
+    has_default = any(key in relation.inserts.defaults for relation in table.holders)
+    is_needed = attribute.not_null and not (attribute.generated or has_default)
+    return is_needed and all(code.replaces_row or key in code.computed for code in codes)
+
+
+def _not_null_in(table: Table) -> str | None:
+    is_refused = table.columns[table.key or ""].not_null and not is_filled_by_a_trigger(table)
+    return next(iter(table.holders)).schema if is_refused else None
+
+
+def no_key(table: Table) -> Error:
     refusal = f'the rows for "{table.name}" cannot be routed'
     if table.columns[table.key or ""].generated:
         return PlanError(
@@ -61,8 +78,19 @@ def no_key(table: Table) -> PlanError:
             sqlstate="0A000",
             hint="Make the key an ordinary column, with a CHECK that it equals the expression.",
         )
+    if is_filled_by_a_trigger(table):
+        return PlanError(
+            f'{refusal}: they leave its shard key "{table.key}" to a trigger',
+            sqlstate="0A000",
+            hint="Give the key, or a NOT NULL foreign key to a row that has it. Or let the "
+            "column's default compute it.",
+        )
+    cause = f'give no value for its shard key "{table.key}", which has no default'
+    if schema := _not_null_in(table):
+        hint = f"The rows {cause}."
+        return violates_not_null(PlanError, schema, table.name, table.key or "", hint=hint)
     return PlanError(
-        f'{refusal}: they give no value for its shard key "{table.key}", which has no default',
+        f"{refusal}: they {cause}",
         sqlstate="0A000",
         hint="Give the key, as a value or an expression.",
     )

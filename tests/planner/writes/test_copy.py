@@ -105,7 +105,7 @@ async def test_one_bad_row_loads_nothing(shop):
     for table, data, cause in [
         ("accounts", pa.table({"id": [1], "nmae": ["x"]}), '"nmae".* does not exist'),
         ("accounts; DROP TABLE rates", good, "does not exist"),
-        ("accounts", pa.table({"name": ["x"]}), "cannot be routed"),
+        ("accounts", pa.table({"name": ["x"]}), "no value for its shard key"),
         ("accounts", {"id": [1]}, "takes Arrow data"),
     ]:
         with pytest.raises(asyncexec.Error, match=cause):

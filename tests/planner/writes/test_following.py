@@ -76,6 +76,33 @@ async def test_new_rows_go_to_their_parents(blog):
         await blog.assert_same_rows(table)
 
 
+async def test_a_key_that_is_left_out_is_filled_by_a_trigger_or_is_postgresqls_error(blog):
+    for sql in ("INSERT INTO users (id) VALUES (30)", "INSERT INTO tasks VALUES (1), (NULL)"):
+        with pytest.raises(asyncpg.NotNullViolationError) as theirs:
+            await blog.oracle.execute(sql)
+        with pytest.raises(asyncexec.Error) as ours:
+            await blog.executor.run(sql)
+        for field in ("sqlstate", "message", "schema_name", "table_name", "column_name"):
+            assert getattr(ours.value, field) == getattr(theirs.value, field)
+
+    await blog.migrate("""
+        CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            SELECT org + NEW.off INTO NEW.org FROM users WHERE id = NEW.owner; RETURN NEW; END $$;
+        DELETE FROM tasks; ALTER TABLE tasks ALTER owner SET NOT NULL, ADD off int DEFAULT 0;
+        CREATE TRIGGER fill BEFORE INSERT ON tasks FOR EACH ROW EXECUTE FUNCTION fill()""")
+    for rows in ("VALUES (2)", "VALUES (1), (3), (5)", "SELECT id FROM users"):
+        assert await blog.agree(f"INSERT INTO tasks (owner) {rows} RETURNING *") is not None
+    await blog.executor.copy("tasks", pa.table({"owner": [7, 8]}))
+    await blog.oracle.execute("INSERT INTO tasks (owner) VALUES (7), (8)")
+    for rows, cause in [
+        ("(owner, off) VALUES (1, 1)", "belongs on"),
+        ("(off) VALUES (0)", "trigger"),
+    ]:
+        with pytest.raises(asyncexec.Error, match=cause):
+            await blog.executor.run(f"INSERT INTO tasks {rows}")
+    await blog.assert_same_rows("tasks")
+
+
 async def test_a_missing_parent_is_postgresqls_error(blog):
     for sql in [
         "INSERT INTO users VALUES (30, 7)",
