@@ -46,6 +46,13 @@ async def ask_as_it_stands(
     return answers(step)
 
 
+def handiest_first(context: StatementContext, shards: Iterable[Shard]) -> list[Shard]:
+    """For a question that any can answer. Those that its transaction has reached need no wait."""
+    joined = context.block.transaction.leases.by_pool if context.block else {}
+    doubts = context.shards.health.doubts
+    return sorted(shards, key=lambda shard: (shard.pool not in joined, doubts(shard)))
+
+
 async def reach_of(context: StatementContext, code: Code, shards: Sequence[Shard]) -> ReachableCode:
     """On some shards of one database."""
     strangers = other_tenants(context.shards.by_name.values(), shards)

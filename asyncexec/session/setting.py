@@ -9,7 +9,7 @@ from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.shard_resolver import Attempt
 from asyncexec.postgres.mode import ISOLATION_LEVELS
 from asyncexec.session.context import StatementContext
-from asyncexec.session.preflight import ask
+from asyncexec.session.preflight import ask, handiest_first
 from asyncexec.topology.session_settings import ISOLATED, ISOLATED_VALUES
 from asyncexec.topology.shard import UnknownShard
 
@@ -88,12 +88,7 @@ async def _checked_own(context: StatementContext, name: str, value: str) -> str:
 
 
 async def _tried(context: StatementContext, name: str, value: str | None) -> str | None:
-    """Best on a database to which its transaction already has a connection."""
-    doubts = context.shards.health.doubts
-    joined = context.block.transaction.leases.by_pool if context.block else {}
-    shards = context.view().values()
-    if not shards:
+    if not (shards := handiest_first(context, context.view().values())):
         return value
-    shard = min(shards, key=lambda one: (one.pool not in joined, doubts(one)))
-    [spelled] = await ask(context, shard, _TRY, [name], [] if value is None else [value])
+    [spelled] = await ask(context, shards[0], _TRY, [name], [] if value is None else [value])
     return str(spelled)

@@ -14,7 +14,7 @@ from asyncexec.catalog.database import Database
 from asyncexec.planner import planner
 from tests.support.fleet import T
 from tests.support.raw_client import query, raw_client
-from tests.support.servers import ENDLESS, eventually, spool_files
+from tests.support.servers import ENDLESS, PATIENCE_SECONDS, eventually, spool_files
 
 MEDDLE = """CREATE FUNCTION meddle(writes bool) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
     PERFORM set_config('app.' || 'rest', 'x', false), pg_advisory_lock(7);
@@ -166,6 +166,21 @@ async def test_a_sessions_advisory_locks(executor, serve, client, server, sessio
     await (await session(dsns[0])).execute(holders)
     with pytest.raises((asyncpg.ConnectionFailureError, asyncpg.ConnectionDoesNotExistError)):
         await first.execute("SELECT 1")
+
+
+async def test_transactions_that_fill_the_pool_do_not_wait_for_each_other(
+    connect, dsns, serve, client
+):
+    served = await serve(await connect(dsns[:1], pool_size=2))
+    clients = [await client(served) for _ in range(2)]
+    for one in clients:
+        await one.execute("BEGIN; SELECT count(*) FROM orders")
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        await clients[0].execute("SET LOCAL ROLE pg_monitor")
+        assert clients[0].get_settings().is_superuser == "off"
+        locking = (one.execute("SELECT pg_advisory_lock(1)") for one in clients)
+        outcomes = await asyncio.gather(*locking, return_exceptions=True)
+    assert {getattr(one, "sqlstate", one) for one in outcomes} == {"SELECT 1", "53400"}
 
 
 async def test_a_cancel_undoes_its_statement(fleet, serve, server):

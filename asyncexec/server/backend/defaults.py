@@ -13,7 +13,7 @@ from asyncexec.errors import Error, ShardUnavailable
 from asyncexec.session import setting
 from asyncexec.session.context import StatementContext
 from asyncexec.session.executor_state import ExecutorState
-from asyncexec.session.preflight import ask
+from asyncexec.session.preflight import ask, handiest_first
 from asyncexec.topology.session_settings import SessionSettings
 from asyncexec.topology.shard import by_database
 
@@ -100,7 +100,7 @@ async def _show(context: StatementContext, names: list[str] | tuple[str, ...]) -
     """On the first shard that is up, whose values the planner has all the others use."""
     failure: Error = ShardUnavailable("there is no shard to connect to", sqlstate="57P03")
     databases = (own[0] for own in by_database(context.shards.by_name.values()))
-    for shard in sorted(databases, key=context.shards.health.doubts):
+    for shard in handiest_first(context, databases):
         try:
             [shown] = await ask(context, shard, _SHOW, names)
         except ShardUnavailable as error:

@@ -7,8 +7,8 @@ works behind a pooler too, and however it ends, the locks go with it.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 from asyncexec.errors import Error, ResourceError, ShardUnavailable, UnsupportedError
@@ -39,6 +39,7 @@ FROM pg_catalog.unnest(ARRAY['idle_in_transaction_session_timeout', 'transaction
 WHERE pg_catalog.current_setting(name, true) <> '0'"""
 
 _turns: WeakKeyDictionary[ExecutorState, asyncio.Semaphore] = WeakKeyDictionary()
+_waiting: WeakKeyDictionary[ExecutorState, set[SessionLocks]] = WeakKeyDictionary()
 
 
 class SessionLocks:
@@ -81,7 +82,9 @@ class SessionLocks:
                 sqlstate="0A000",
                 hint="Give the lock a SELECT of its own, or use pg_advisory_xact_lock().",
             )
-        return await self._run(sql, args, waits=not _WAITING.isdisjoint(names))
+        waits = not _WAITING.isdisjoint(names)
+        with self._among_the_waiting(waits or self._holder is None):
+            return await self._run(sql, args, waits=waits)
 
     async def free_all(self) -> None:
         holder, self._holder = self._holder, None
@@ -90,6 +93,26 @@ class SessionLocks:
                 await holder.close()
             finally:
                 _turns[holder.state].release()
+
+    @contextmanager
+    def _among_the_waiting(self, may_wait: bool) -> Iterator[None]:
+        """Transactions that wait here keep their connections, and must not have them all."""
+        session = self._session
+        if not (may_wait and session.block is not None and session.block.has_begun):
+            yield
+            return
+        waiting = _waiting.setdefault(session.state, set())
+        if len(waiting) >= (most := max((session.options.pool_size - 1) // 2, 1)):
+            raise ResourceError(
+                f"at most {most} transactions can wait for a session's advisory lock at once",
+                sqlstate="53400",
+                hint="Take the lock before the transaction, or use pg_advisory_xact_lock().",
+            )
+        waiting.add(self)
+        try:
+            yield
+        finally:
+            waiting.remove(self)
 
     async def _run(self, sql: str, args: Sequence[object], *, waits: bool) -> HeldAnswer:
         is_first = self._holder is None

@@ -132,7 +132,7 @@ class ClientSettings:
         if who == (self._base.get("role"), self._base.get(_AUTHORIZATION)):
             self._superuser = self._defaults.values["is_superuser"]
         else:
-            context = self.session.context()._replace(block=None, settings=settings)
+            context = self.session.context()._replace(settings=settings)
             with suppress(Error):  # the statement that changed the role has succeeded
                 self._superuser = await self._defaults.is_superuser(context, who)
 
