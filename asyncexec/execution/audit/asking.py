@@ -33,6 +33,8 @@ _FOR_QUESTIONS = (
     ("bytea_output", "hex"),
     ("jit", "off"),
 )
+# A server would plan a question about its catalog each time, which takes longer than answering it.
+PLANNED_ONCE = (("plan_cache_mode", "force_generic_plan"),)
 _TEXTS = types.array_of(types.TEXT)
 _ANSWER = (Column("answer", types.TEXT),)
 
@@ -86,7 +88,11 @@ class Asker:
         return self._any[pool]
 
     async def ask(self, pool: Pool, sql: str, *lists: Iterable[str]) -> list[Any]:
-        return await answers(self.run(question(self.shard(pool), sql, *lists)))
+        return await answers(self.run(question(self.shard(pool), sql, *lists, more=PLANNED_ONCE)))
+
+    async def ask_about_keys(self, pool: Pool, sql: str, keys: Iterable[str]) -> list[Any]:
+        """Its best plan depends on how many they are."""
+        return await answers(self.run(question(self.shard(pool), sql, keys)))
 
     async def ask_as_committed(self, pool: Pool, sql: str) -> list[Any]:
         """On another connection, which does not wait for a lock that the audited one holds."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from asyncexec.config.options import Options
 from asyncexec.errors import Phrase, ShardError
-from asyncexec.execution.audit.asking import Asker, question
+from asyncexec.execution.audit.asking import PLANNED_ONCE, Asker, question
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.postgres.own_rows import OWN_XID, is_own
 from asyncexec.postgres.pool.pool import Pool
@@ -283,7 +283,8 @@ class Layout:
 
     def ledger(self, shard: Shard, *flags: str) -> PlannedScan:
         """Of what has been written or altered; or of `everything`. `locks` asks for `held`."""
-        return question(shard, _LEDGER, *self._arguments(shard.pool, self._keys, flags))
+        arguments = self._arguments(shard.pool, self._keys, flags)
+        return question(shard, _LEDGER, *arguments, more=PLANNED_ONCE)
 
     async def census(
         self, asker: Asker, names: Collection[str], pools: Collection[Pool]

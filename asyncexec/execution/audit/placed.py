@@ -169,7 +169,7 @@ class PlacedRows:
             if not self._change.reshaped
         )
         sql = "SELECT pg_catalog.to_json(given)::text FROM pg_catalog.unnest($1::text[]) AS given"
-        keys = await self._asker.ask(
+        keys = await self._asker.ask_about_keys(
             self._change.pool, f"{sql} WHERE true {' '.join(witnesses)}", keys
         )
         others = await self._holdings(here=False) if keys else []
@@ -186,7 +186,7 @@ class PlacedRows:
                 f"ANY ($1::text[]::{self._type_of(one)}[]) LIMIT 1)"
                 for number, one in enumerate(tables[start:][:_MAX_TABLES_IN_A_QUESTION], start)
             )
-            for number, key in await self._asker.ask(tables[0].pool, sql, keys):
+            for number, key in await self._asker.ask_about_keys(tables[0].pool, sql, keys):
                 other = tables[number]
                 raise self._misplaced(key, f'"{other.name}" has that key on "{other.shard}"')
 
