@@ -32,6 +32,9 @@ async def test_each_client_has_its_own_last_values(fleet, serve, resources, only
     await ours.execute("INSERT INTO t (k) SELECT k FROM t WHERE k < 0")
     await assert_undefined(ours, "lastval()")
     await assert_undefined(ours, "currval('t_id_seq')")
+    await ours.execute("BEGIN; INSERT INTO t (k) SELECT k FROM t WHERE k < 0")
+    await assert_undefined(ours, "lastval()")
+    await ours.execute("ROLLBACK")
     drawn = {}
     for table in ("t", "numbered") if only else SEQUENCES:
         for key in (4, 7) if only else (2, 1):

@@ -123,7 +123,8 @@ async def _value(context: StatementContext, sequence: str | None) -> int:
     past = [
         scan
         for scan in reversed(context.block.past if context.block else {})
-        if scan.shard in known
+        # Being watched has locked its sequences, and has shown that it drew nothing.
+        if scan.shard in known and not (context.drawn and scan.is_empty)
     ]
     wanted = f"s.oid = pg_catalog.to_regclass(({sequence})::text)" if sequence else "true"
     shards = [*dict.fromkeys(scan.shard for scan in past)]
