@@ -50,10 +50,11 @@ def creation(row: Sequence[str | None], arguments: str, result: str, body: str) 
         ]
     if bypasses:
         role = f"{OWN_SCHEMA}_{name}"
-        # Another database of its server may be making it too.
+        # Another database of its server may be making it too, and then only a second try sees it.
         creating = (
-            f"BEGIN CREATE ROLE {role} NOLOGIN BYPASSRLS IN ROLE {runner}; "
-            "EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL; END"
+            f"BEGIN FOR try IN 1..2 LOOP BEGIN CREATE ROLE {role} NOLOGIN BYPASSRLS "
+            f"IN ROLE {runner}; EXIT; EXCEPTION WHEN duplicate_object OR unique_violation "
+            "THEN NULL; END; END LOOP; END"
         )
         statements.append(f"DO {quote.literal(creating)}")
         runner = role
