@@ -1,6 +1,6 @@
 """What a table does with new rows: its defaults, and whether it can tell statements apart."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -28,7 +28,13 @@ INSERTS = """pg_catalog.json_build_array(
         -- On INSERT, but not BEFORE each row, and not a foreign key to another table.
         WHERE g.tgtype & 4 = 4 AND g.tgtype & 3 <> 3 AND NOT g.tginitdeferred AND (
             NOT g.tgisinternal OR g.tgconstrrelid = 0 OR g.tgconstrrelid IN (TABLE part)
-            OR g.tgconstrrelid = pg_catalog.pg_partition_root(c.oid))))"""
+            OR g.tgconstrrelid = pg_catalog.pg_partition_root(c.oid))),
+    CASE WHEN c.relchecks > 0 THEN ARRAY(
+        SELECT CASE WHEN pg_catalog.set_config('search_path', '', true) IS NOT NULL
+            THEN pg_catalog.pg_get_expr(conbin, conrelid) END
+        FROM pg_catalog.pg_constraint k WHERE conrelid = c.oid AND contype = 'c' AND EXISTS (
+            SELECT FROM pg_catalog.pg_depend WHERE (classid, objid) = (k.tableoid, k.oid)
+                AND refclassid = 'pg_catalog.pg_proc'::pg_catalog.regclass)) END)"""
 
 
 class Default(NamedTuple):
@@ -47,10 +53,11 @@ class Inserts(NamedTuple):
 
     defaults: Mapping[str, Default] = MappingProxyType({})
     sees_statements: bool = False
+    checks: Sequence[str] = ()  # those that call a function which is not built in
 
 
 def read_inserts(row: list[Any]) -> Inserts:
     """From the value of `INSERTS`."""
-    defaults, sees_statements = row
+    defaults, sees_statements, checks = row
     found = {name: Default(*default) for name, default in (defaults or {}).items() if default[0]}
-    return Inserts(found, sees_statements)
+    return Inserts(found, sees_statements, checks or ())

@@ -1,5 +1,9 @@
-"""A shard applies a policy by itself, so the rows that the policy reads must lie there."""
+"""A shard applies a policy by itself, so the rows that the policy reads must lie there.
 
+The same goes for the functions in a default or a CHECK.
+"""
+
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from asyncexec.catalog.catalog import Table
@@ -8,10 +12,15 @@ from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.checks.functions import check_obstacles, out_of_reach, refusal
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.bound import Bound, Reached
+from asyncexec.planner.logical.expressions import Call, Reach, terms_in
+from asyncexec.planner.logical.tree import walk
+from asyncexec.planner.logical.writes import Delete, Insert, Modify, is_default
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.sql import quote
 from asyncexec.sql.parse import parse
 from asyncexec.topology.shard import Shard
+
+_QUALIFIED_CALL = re.compile(r'\.(\w+|"[^"]+")\(')  # as any is that is not built in
 
 
 def check_policies(
@@ -35,7 +44,39 @@ def check_policies(
             _check(context, table, inner)
             pending += _judged(inner)
             reached |= inner.reached | Reached(frozenset(s.table for s in inner.tables[1:]))
+    for write in bound.writes:
+        for subject, sql in dict.fromkeys(_computed_for_rows(write)):
+            inner = bind(parse(sql, generated=True)[0], catalog, shards, left_out=left_out)
+            for call, reach in out_of_reach(context, inner.block, (*write.target.table.relations,)):
+                if not _is_by_a_key(reach):
+                    raise _refusal(subject, call, reach)
+            reached |= inner.reached
     return reached
+
+
+def _computed_for_rows(write: Modify) -> Iterator[tuple[str, str]]:
+    """The defaults and checks that may call a function of the user's, each as a query."""
+    table = write.target.table
+    if isinstance(write, Delete) or table.named_shard:
+        return
+    given = write.given if isinstance(write, Insert) else table.columns
+    for relation in table.holders:
+        rows = quote.qualified(relation.schema, relation.name)
+        for test in relation.inserts.checks:
+            yield f'a check of "{table.name}"', f"SELECT {test} FROM {rows}"
+        for name, default in relation.inserts.defaults.items():
+            calls = _QUALIFIED_CALL.search(default.sql)
+            if calls and (name not in given or any(map(is_default, walk(write)))):
+                yield f'the default of "{name}"', f"SELECT {default.sql} FROM {rows}"
+
+
+def _is_by_a_key(reach: Reach) -> bool:
+    """Then its rows are taken to be those of the new row's tenant, as a trigger's are."""
+    table = reach.source.table
+    known = {name for _, name in terms_in(reach.source.conditions)}
+    keys = [{name for name, column in table.columns.items() if column.in_primary_key}]
+    keys += ({*key.columns} for held in table.holders for key in held.foreign_keys.declared)
+    return table.key in known or any(key and key <= known for key in keys)
 
 
 def _judged(bound: Bound) -> list[Table]:
@@ -68,5 +109,10 @@ def _check(context: Context, table: Table, test: Bound) -> None:
             ),
         )
     for call, reach in out_of_reach(context, test.block, (*table.relations,)):
-        error = refusal(f"a policy calls {call.name}(), which", call, reach)
-        raise UnsupportedError(error.summary, sqlstate=error.sqlstate, hint=error.advice)
+        raise _refusal("a policy", call, reach)
+
+
+def _refusal(subject: str, call: Call, reach: Reach) -> UnsupportedError:
+    """Unlike a statement's own call, this one cannot be moved to its rows."""
+    error = refusal(f"{subject} calls {call.name}(), which", call, reach)
+    return UnsupportedError(error.summary, sqlstate=error.sqlstate, hint=error.advice)

@@ -85,6 +85,22 @@ async def test_a_function_that_fails_without_its_rows_is_not_tried_on_other_shar
             assert await shop.agree(sql) is not None, sql
 
 
+async def test_a_default_or_a_check_that_needs_other_shards_rows_is_refused(shop):
+    await shop.migrate("""
+        ALTER TABLE visits ADD n numeric DEFAULT of_all(), ADD CHECK (spent(customer_id) > 0),
+            ALTER note SET DEFAULT slug('a1b')""")
+    assert await shop.agree("INSERT INTO visits (customer_id, n) VALUES (1, 0), (2, 0)") is not None
+    for sql in ("INSERT INTO visits VALUES (1)", "UPDATE visits SET n = DEFAULT"):
+        with pytest.raises(asyncexec.UnsupportedError, match='default of "n" calls of_all'):
+            await shop.executor.run(sql)
+    sql = "UPDATE visits SET n = 1"
+    assert await shop.agree(sql) is not None
+    await shop.migrate("ALTER TABLE visits ADD CHECK (of_all() > 0) NOT VALID")
+    with pytest.raises(asyncexec.UnsupportedError, match='check of "visits" calls of_all'):
+        await shop.executor.run(sql)
+    await shop.assert_same_rows("visits")
+
+
 async def test_a_plan_notices_what_changes_inside_a_function(shop):
     sql = "SELECT id, is_big(id), balance(id) FROM customers WHERE id = $1"
     for key in (4, 5):
