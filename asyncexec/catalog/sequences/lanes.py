@@ -123,6 +123,8 @@ def _restart(family: Family, member: Sequence, increment: int, lane: int, passed
             hint="Change it and its columns to bigint, or move its MAXVALUE or MINVALUE.",
         )
     sql = f"ALTER SEQUENCE {member.sql} INCREMENT BY {increment} START WITH {start} RESTART"
+    if member.cache > 1:  # nothing could move a session's cached values past an explicit id
+        sql += " CACHE 1"
     if member.cycles:
         return f"{sql} {word} {wrap}"
     return sql if limit.bit_length() > 32 else f"{sql} /* room for {room:,} more values */"

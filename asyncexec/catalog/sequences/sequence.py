@@ -53,6 +53,7 @@ class Sequence:
     maximum: int
     increment: int
     cycles: bool
+    cache: int
     next: int | None = None  # the value that it will give, if the role may know
     in_use: list[int] = field(default_factory=list)  # the furthest values in its columns
 

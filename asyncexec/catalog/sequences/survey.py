@@ -45,9 +45,10 @@ SELECT pg_catalog.json_build_array(
     n.nspname, s.relname, n.nspname = ANY (pg_catalog.current_schemas(false)),
     CASE WHEN may.select OR may.usage THEN (
         SELECT pg_catalog.json_build_array(
-            start_value, minimum_value, maximum_value, increment, cycle_option)
+            start_value, minimum_value, maximum_value, increment, cycle_option, cache_size)
         FROM pg_catalog.pg_sequence_parameters(s.oid)
-    ) ELSE pg_catalog.json_build_array(seqstart, seqmin, seqmax, seqincrement, seqcycle) END,
+    ) ELSE pg_catalog.json_build_array(
+        seqstart, seqmin, seqmax, seqincrement, seqcycle, seqcache) END,
     ARRAY[pg_catalog.pg_has_role(s.relowner, 'USAGE'), may.select, may.usage,
           pg_catalog.has_sequence_privilege(s.oid, 'UPDATE')],
     (SELECT pg_catalog.jsonb_agg(DISTINCT pg_catalog.jsonb_build_array(

@@ -82,7 +82,7 @@ class KeyCheck:
         for keys, rows in sorted(self._written.items(), key=lambda item: item[0].table):
             rows.end()
             wanted = [key for key in keys.keys if not self.arbitrated.get(key)]
-            if any(key.fresh_columns() for key in wanted):
+            if sequences.lanes_of(keys, wanted):
                 async with aclosing(self._chunks(rows)) as chunks:
                     async for chunk in chunks:
                         await sequences.move_past(self.scope, keys, wanted, chunk)

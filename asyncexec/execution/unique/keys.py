@@ -76,6 +76,15 @@ SELECT pg_catalog.json_build_object(
         FROM pg_catalog.pg_attribute LEFT JOIN pg_catalog.pg_attrdef
             ON (adrelid, adnum) = (attrelid, attnum) AND attgenerated = ''
         WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+    'unsteady', ARRAY(
+        SELECT attname FROM pg_catalog.pg_attribute JOIN (
+            SELECT refobjsubid, objid FROM pg_catalog.pg_depend
+            WHERE (classid, refclassid, refobjid, deptype) = (c.tableoid, c.tableoid, c.oid, 'i')
+            UNION ALL
+            SELECT adnum, refobjid FROM pg_catalog.pg_attrdef d JOIN pg_catalog.pg_depend
+                ON (classid, objid, refclassid) = (d.tableoid, d.oid, c.tableoid)
+            WHERE adrelid = c.oid) AS fed(number, sequence) ON (attrelid, attnum) = (c.oid, number)
+        JOIN pg_catalog.pg_sequence ON seqrelid = sequence AND (seqcycle OR seqcache > 1)),
     'indexes', (
         SELECT pg_catalog.json_agg({sql.PIECES}::jsonb || pg_catalog.jsonb_build_object(
             'name', {_NAME.format("i.indexrelid")}, 'oid', i.indexrelid::int8,
@@ -108,6 +117,13 @@ class Holder(NamedTuple):
     finder: str | None  # the function that looks in it for those who may not
     partition_key: Sequence[str]  # the columns that decide whether a row is in it
     defaults: Mapping[str, str | None]  # of all its columns
+    # Columns whose sequence may yet give a value that it has passed, by CACHE or by CYCLE.
+    unsteady: Sequence[str]
+
+    def is_fresh(self, column: str) -> bool:
+        default = self.defaults.get(column) or ""
+        is_new = default_sequence(default) or RANDOM_UUID.fullmatch(default)
+        return bool(is_new) and column not in self.unsteady
 
     @property
     def place(self) -> tuple[str, str]:
@@ -190,7 +206,7 @@ class UniqueKey:
         return {
             name
             for name in self.first.equal_columns
-            if all(_is_fresh(index.holder.defaults.get(name) or "") for index in self.indexes)
+            if all(index.holder.is_fresh(name) for index in self.indexes)
         }
 
     def refuse_if_unchecked(self, *, whole: bool = False) -> None:
@@ -221,10 +237,6 @@ class UniqueKey:
                         "SECURITY. That lets writers ask whether a key is taken.",
                     ),
                 )
-
-
-def _is_fresh(default: str) -> bool:
-    return bool(default_sequence(default) or RANDOM_UUID.fullmatch(default))
 
 
 class Family(NamedTuple):

@@ -70,11 +70,15 @@ def taking_draw_locks(sequences: Iterable[str]) -> str:
     return locks and f"SELECT {locks}"
 
 
+def lanes_of(keys: Keys, chosen: Collection[UniqueKey]) -> list[_Lane]:
+    return [lane for lane in keys.kept("lanes", lambda: _lanes(keys)) if lane.keys & {*chosen}]
+
+
 async def move_past(
     scope: QueryScope, keys: Keys, chosen: Collection[UniqueKey], candidates: Batch
 ) -> None:
     """For the `chosen` among the keys, before they are looked up."""
-    lanes = [lane for lane in keys.kept("lanes", lambda: _lanes(keys)) if lane.keys & {*chosen}]
+    lanes = lanes_of(keys, chosen)
     ids = {
         column: await scope.compute(candidates.num_rows, _ids, keys, candidates, column)
         for column in {lane.column for lane in lanes}

@@ -52,6 +52,7 @@ class ParentFinder:
     parents: Sequence[Parent]
     shards: Sequence[str]
     fallback: str | None  # none among tenants
+    present: int | None = None  # a column with the shard that has the row, which comes before that
 
     def inputs(self) -> list[Input]:
         lookups = (node for parent in self.parents for node in parent.lookups.values())
@@ -84,6 +85,9 @@ class ParentFinder:
         for parent in self.parents:
             if parent.among_new and (owners < 0).any():
                 owners = _with_new_parents(owners, vectors, parent)
+        if self.present is not None:
+            own = pc.index_in(to_text_array(vectors[self.present]), pa.array(self.shards))
+            owners = np.where(owners < 0, buffers.numbers(own, np.int32), owners)
         if (lost := owners < 0).any():
             if self.fallback is None:
                 raise self._no_tenant(vectors, found, int(lost.argmax()))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 
 from asyncexec.catalog import views
-from asyncexec.catalog.ancestry import with_inherited_key
+from asyncexec.catalog.ancestry import Reference, anchors, with_inherited_key
 from asyncexec.catalog.catalog import Catalog, NotRead, Table
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.bind import sealed_views
@@ -16,6 +16,7 @@ from asyncexec.planner.bind.search_path import SearchPath, ViewContents
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.plan import reads_shards
 from asyncexec.planner.logical.sources import Level, TableSource
+from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.sql import tree
 from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import Tree, strings
@@ -72,6 +73,11 @@ class TableLookup:
             source.relies_on_keys_of += (table, *table.placed_by[:-1])
         self._bound.tables.append(source)
         return source
+
+    def followed(self, table: Table) -> list[Reference]:
+        """The foreign keys by whose change its rows may pass from one shard to another."""
+        stays = table.placement or len(self._shards) == 1 or are_kept_apart(self._catalog)
+        return [] if stays else anchors(self._catalog, table)
 
     def check_sample(self, clause: Tree) -> None:
         """Each shard computes the arguments of a TABLESAMPLE for itself."""

@@ -27,6 +27,7 @@ from asyncexec.planner.logical.writes import (
     Update,
     When,
     WrittenColumn,
+    changes_of,
     is_default,
     key_changes,
     write_of,
@@ -175,6 +176,9 @@ def _with_arrivals(binder: Binder, block: Block, reference: Tree) -> Block:
         values += (when.value_of(table.key) for when in write.doing("INSERT"))
     if not isinstance(write, Insert) and table.placement and table.placement.method:
         values += (None if each.column.path else each.value for each in key_changes(block))
+    if isinstance(write, Update | Merge) and not table.placement:
+        followed = (name for each in binder.tables.followed(table) for name in each.key.columns)
+        values += (None for name in followed if changes_of(block, name))
     if not values:
         return block
     arrivals = binder.tables.source(table, reference, write.target.alias, Level())

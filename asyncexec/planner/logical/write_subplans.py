@@ -63,6 +63,7 @@ class Following(NamedTuple):
     target: TableSource
     names: tuple[str, ...]
     references: tuple[Reference, ...]
+    present: int | None = None  # of rows that are stored already, the column with their shard
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -252,11 +252,15 @@ def key_changes(block: Block) -> list[Assignment]:
     """A write's assignments that may give a row another shard key than it has."""
     write = write_of(block)
     table = write.target.table
-    if table.key not in table.columns:
+    if table.key is None or table.key not in table.columns:
         return []
-    if table.columns[table.key].generated:
-        return [*write.changes]
-    key = write.target, table.key
+    return [*write.changes] if table.columns[table.key].generated else changes_of(block, table.key)
+
+
+def changes_of(block: Block, name: str) -> list[Assignment]:
+    """A write's assignments that may give a column another value than it has."""
+    write = write_of(block)
+    key = write.target, name
     sides = filter(None, map(equated, block.conditions))
     equal = [b for pair in sides for a, b in (pair, pair[::-1]) if identity_of(a) == key]
     same = {signature(value) for value in equal if not is_volatile(value)}
@@ -268,7 +272,7 @@ def key_changes(block: Block) -> list[Assignment]:
             return True
         return each not in unmatched and signature(each.value) in same
 
-    return [a for a in write.changes if a.name == table.key and (a.column.path or not keeps(a))]
+    return [a for a in write.changes if a.name == name and (a.column.path or not keeps(a))]
 
 
 def write_of(block: Block) -> Modify:

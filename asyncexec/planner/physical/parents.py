@@ -40,7 +40,7 @@ def parent_finder(
             Parent(key.parent, key.columns, columns, lookups, tuple(map(names.index, among_new)))
         )
     fallback = None if are_kept_apart(planner.context.catalog) else shards[0]
-    return ParentFinder(table.name, parents, shards, fallback)
+    return ParentFinder(table.name, parents, shards, fallback, plan.present)
 
 
 def _lookup(

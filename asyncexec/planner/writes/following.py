@@ -9,7 +9,7 @@ from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.plan import numbered
 from asyncexec.planner.logical.sources import SHARD, TableSource
 from asyncexec.planner.logical.write_subplans import Following, Located
-from asyncexec.planner.logical.writes import Insert, is_default
+from asyncexec.planner.logical.writes import Insert, changes_of, is_default, write_of
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.routing import is_filled_by_a_trigger
@@ -20,7 +20,7 @@ from asyncexec.values.types import Column
 def following(context: Context, insert: Insert) -> Following | None:
     """None if its rows are routed in another way, or in none."""
     source, names, catalog = insert.target, insert.given, context.catalog
-    if not (found := _followed(context, insert)):
+    if not (found := _followed(context, source, names)):
         return None
     partial = {column.name for column in insert.columns if column.path}
     given = [each for each in found if {*names} - partial >= {*each.key.columns}]
@@ -43,7 +43,7 @@ def defaulted_foreign_key(context: Context, insert: Insert) -> str | None:
     }
     missing = {
         each.key: [name for name in each.key.columns if name not in names or name in marked]
-        for each in _followed(context, insert)
+        for each in _followed(context, source, names)
     }
     if any(not own and all(map(source.is_never_null, key.columns)) for key, own in missing.items()):
         return None
@@ -76,22 +76,29 @@ def shards_of_parents(plan: Following, source: Block | None) -> Sequence[str]:
     return rows.shards if beside and {*rows.shards} <= {*target.table.holders.values()} else ()
 
 
-def _followed(context: Context, insert: Insert) -> list[Reference]:
-    source, catalog = insert.target, context.catalog
-    table = source.table
-    if len(table.holders) < 2 or SHARD in (*insert.given, *source.names):
+def changed_references(context: Context, block: Block) -> list[Reference]:
+    """Those by which an UPDATE may give a row a parent on another shard."""
+    arrivals = write_of(block).arrivals
+    if arrivals is None or arrivals.table.placement or are_kept_apart(context.catalog):
+        return []
+    found = _followed(context, arrivals)
+    return [each for each in found if any(changes_of(block, name) for name in each.key.columns)]
+
+
+def _followed(context: Context, source: TableSource, given: Sequence[str] = ()) -> list[Reference]:
+    catalog, table = context.catalog, source.table
+    if len(table.holders) < 2 or SHARD in (*given, *source.names):
         return []
     if catalog.locator(table):
-        return _by_other_keys(context, insert)
+        return _by_other_keys(context, source, {*given})
     if table.placement and not table.placed_by:
         return []
     found = anchors(catalog, table)
     return found and _chosen(context, source, found)
 
 
-def _by_other_keys(context: Context, insert: Insert) -> list[Reference]:
+def _by_other_keys(context: Context, source: TableSource, given: set[str]) -> list[Reference]:
     """For rows whose shard key a trigger fills in. They can lie only by their parents anyway."""
-    source, given = insert.target, {*insert.given}
     if source.table.key in given or not is_filled_by_a_trigger(source.table):
         return []
     return [

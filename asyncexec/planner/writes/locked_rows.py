@@ -29,7 +29,8 @@ async def locked_rows(context: Context, block: Block, values: Sequence[Expr]) ->
     write = write_of(block)
     holders = [*write.target.table.holders.values()]
     query = select_from(block, [*row_id(write.scan), *values], lock_of(block))
-    return dispatch(context, query, holders, await context.describe(query, holders[0]), "locks")
+    columns = await context.describe(query.without(Lock), holders[0])
+    return dispatch(context, query, holders, columns, "locks")
 
 
 def found_again(context: Context, scan: Scan, locked: Subplan) -> tuple[Plan, list[ColumnRef]]:

@@ -59,6 +59,7 @@ from asyncexec.planner.writes.as_it_is import on_one_shard
 from asyncexec.planner.writes.change import in_place, plan_change, with_all_it_reads
 from asyncexec.planner.writes.copies_differ import may_vary, varies
 from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.following import changed_references
 from asyncexec.planner.writes.keys_at_risk import risks_keys
 from asyncexec.planner.writes.new_rows import with_interval_fields
 from asyncexec.planner.writes.part_order import Part
@@ -109,7 +110,7 @@ def _inserts_where_it_reads(context: Context, block: Block) -> bool:
     """Whether each source row lies with its matches, and with the new row that it would give."""
     merge, rows = _merge_of(block), block.row_distribution
     table, source = merge.target.table, block.items[1].distribution
-    if merge.arrivals is None or context.isolated or key_changes(block) or not rows.spread:
+    if merge.arrivals is None or context.isolated or _may_move(context, block) or not rows.spread:
         return False
     everywhere = [table.holders.values(), merge.arrivals.table.holders.values(), source.shards]
     if not source.spread or any({*shards} != {*rows.shards} for shards in everywhere):
@@ -130,7 +131,11 @@ async def _shards_can_merge(context: Context, block: Block) -> bool:
     """Whether a MERGE that inserts nothing needs no more care than to be sent its source."""
     if _merge_of(block).target.table.replicated:
         return not (varies(block) or may_vary(block))
-    return not (key_changes(block) or await risks_keys(context, block))
+    return not (_may_move(context, block) or await risks_keys(context, block))
+
+
+def _may_move(context: Context, block: Block) -> bool:
+    return bool(key_changes(block) or changed_references(context, block))
 
 
 async def _with_source_computed_once(block: Block, optimizer: Optimizer) -> Block:

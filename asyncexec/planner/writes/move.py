@@ -1,26 +1,30 @@
-"""A write that sets the shard key. Rows whose new key belongs on another shard move there.
+"""A write that sets the shard key or a followed foreign key. Rows that belong elsewhere move.
 
 A move is a DELETE that returns the new row, and an INSERT of that. Rows that stay are updated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
+from asyncexec.catalog.ancestry import Reference
 from asyncexec.catalog.catalog import Table
+from asyncexec.catalog.effects import read_hooks
 from asyncexec.errors import Deadlock, Error, PlanError, ShardError, UnsupportedError
 from asyncexec.kernels.routing import Router
 from asyncexec.planner.context import Context
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.builders import (
     rows_of,
+    select,
     select_from,
+    subplan_scan,
     table_columns,
 )
-from asyncexec.planner.logical.expressions import TRUE, ShardName, expression, kind_of
+from asyncexec.planner.logical.expressions import TRUE, ShardName, columns_of, expression, kind_of
 from asyncexec.planner.logical.operators import Limit, Lock, Project
-from asyncexec.planner.logical.plan import Subplan, is_volatile, sources_in, tables_in
+from asyncexec.planner.logical.plan import Subplan, is_volatile, numbered, sources_in, tables_in
 from asyncexec.planner.logical.relations import Scan
 from asyncexec.planner.logical.sources import TableSource
 from asyncexec.planner.logical.step_subplans import (
@@ -35,6 +39,7 @@ from asyncexec.planner.logical.subplans import Offered
 from asyncexec.planner.logical.subqueries import without_unused_ctes
 from asyncexec.planner.logical.tree import Expr, contains
 from asyncexec.planner.logical.type_names import cast
+from asyncexec.planner.logical.write_subplans import Following, Located
 from asyncexec.planner.logical.writes import (
     Assignment,
     Delete,
@@ -48,6 +53,7 @@ from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.writes import returning
 from asyncexec.planner.writes.change import in_place, with_all_it_reads
 from asyncexec.planner.writes.dispatch import dispatch
+from asyncexec.planner.writes.following import changed_references
 from asyncexec.planner.writes.known_keys import known_keys
 from asyncexec.planner.writes.locked_rows import found_again, lock_of, locked_rows
 from asyncexec.planner.writes.move_locks import Destination
@@ -80,18 +86,43 @@ async def plan_key_change(block: Block, optimizer: Optimizer, plan_as_usual: Pla
     return await _if_none_strays(block, optimizer, plan_as_usual)
 
 
+async def plan_parent_change(block: Block, optimizer: Optimizer) -> Subplan | None:
+    """None unless it is an UPDATE whose rows can follow new parents to other shards.
+
+    Any other is made as usual, and fails by its foreign key if a parent is elsewhere.
+    """
+    write = write_of(block)
+    if not (isinstance(write, Update) and (by := changed_references(optimizer.context, block))):
+        return None
+    keys = [c for c in write.changes if any(c.name in each.key.columns for each in by)]
+    if is_volatile(keys) or any(is_default(key.value) for key in keys):
+        return None
+    hooks = (read_hooks(relation.hooks) for relation in write.target.table.holders)
+    if any(each.has_triggers or each.is_rewritten for each in hooks):
+        return None
+    if all(map(_is_plain, write.changes)):
+        with suppress(PlanError, UnsupportedError):
+            _check_returning(whole := await with_all_it_reads(block, optimizer))
+            return await _by_parents(whole, optimizer, by)
+    return None
+
+
+def _check_returning(block: Block) -> None:
+    read = tables_in(returning.with_rows_named(block))
+    if any(source.table.name == write_of(block).target.table.name for source in read):
+        raise UnsupportedError("RETURNING would see the rows that have moved")
+
+
 async def _moving(block: Block, optimizer: Optimizer) -> Subplan:
     context, write = optimizer.context, write_of(block)
     assert write.arrivals is not None
-    read = tables_in(returning.with_rows_named(block))
-    if any(source.table.name == write.target.table.name for source in read):
-        raise UnsupportedError("RETURNING would see the rows that have moved")
+    _check_returning(block)
     if known := known_keys(context, write.arrivals, [key_changes(block)[0].value]):
         if [*write.target.table.holders.values()] == [known.holder]:
             return known.over(await in_place(context, block, [known.holder]))
         if not (is_volatile([block.rows, block.ctes]) or contains(block, Lock)):
             return known.over(await _to_one_shard(block, optimizer, known.holder))
-    return await _row_by_row(block, optimizer)
+    return await _by_keys(block, optimizer)
 
 
 async def _to_one_shard(block: Block, optimizer: Optimizer, owner: str) -> Subplan:
@@ -107,31 +138,84 @@ async def _to_one_shard(block: Block, optimizer: Optimizer, owner: str) -> Subpl
     return steps.then(all_of([*parts, steps.add(put)], context.columns))
 
 
-async def _row_by_row(block: Block, optimizer: Optimizer) -> Subplan:
-    """The shards lock the rows and compute their values, once. The keys then say which stay."""
+async def _by_keys(block: Block, optimizer: Optimizer) -> Subplan:
+    """The new keys say which rows stay."""
+    context, target, key = optimizer.context, write_of(block).target, key_changes(block)[0]
+
+    async def split(locked: Subplan, _: Steps) -> tuple[Subplan, Subplan]:
+        leaving = Strayed(input=locked, router=_router(context, target), columns=locked.columns)
+        return leaving, replace(leaving, inverted=True)
+
+    is_new = TRUE if is_volatile(key) else _differs(block, key)
+    tested: list[Expr] = [ShardName(target), _typed(target, key), is_new]
+    return await _row_by_row(block, optimizer, tested, split, {key: -2})
+
+
+async def _by_parents(block: Block, optimizer: Optimizer, by: Sequence[Reference]) -> Subplan:
+    """Parents are looked up only for rows whose foreign keys change. One that has none stays."""
+    context, write = optimizer.context, write_of(block)
+    target, arrivals = write.target, write.arrivals
+    assert arrivals is not None
+    names = [*dict.fromkeys(name for each in by for name in each.key.columns)]
+    changes = {each.name: each for each in write.changes if each.name in names}
+    is_new = reduce(partial(expression, "$1 OR $2"), (_differs(block, c) for c in changes.values()))
+    target.used.update(names)
+    arrivals.relies_on_keys_of.append(arrivals.table)
+    keys = [
+        _typed(target, changes[own.name]) if own.name in changes else own
+        for own in table_columns(write.scan, names)
+    ]
+
+    async def split(locked: Subplan, steps: Steps) -> tuple[Subplan, Subplan]:
+        others = [""] * (len(locked.columns) - len(names))
+        parents = Following(arrivals, (*others, *names), (*by,), present=0)
+        columns = numbered((*locked.columns, *_TEXT))
+        located = steps.add(Located(input=locked, by=parents, columns=columns))
+
+        async def where(test: str) -> Subplan:
+            scan = subplan_scan(located, context.aliases.new("located"))
+            own = columns_of(scan.source)
+            rows = rows_of([scan], [expression(test, own[0], own[-1])])
+            return await optimizer.plan(select(own, rows))
+
+        return await where("$1 <> $2"), await where("$1 = $2")
+
+    tested = [expression("CASE WHEN $1 THEN $2 END", is_new, key) for key in keys]
+    return await _row_by_row(block, optimizer, tested, split, {})
+
+
+async def _row_by_row(
+    block: Block,
+    optimizer: Optimizer,
+    tested: Sequence[Expr],
+    split: Callable[[Subplan, Steps], Awaitable[tuple[Subplan, Subplan]]],
+    among_tested: Mapping[Assignment, int],
+) -> Subplan:
+    """The shards lock the rows and compute their values, once. `tested` are the last of those.
+
+    `split` gives the rows that leave, and those that stay.
+    """
     context, write, steps = optimizer.context, write_of(block), Steps(optimizer.context)
     assert isinstance(write, Update)
     target, holders = write.target, [*write.target.table.holders.values()]
-    key = key_changes(block)[0]
-    computed = [each for each in write.changes if not is_default(each.value) and each is not key]
+    computed = [c for c in write.changes if not (is_default(c.value) or c in among_tested)]
     carried = returning.columns_from(block.outputs, sources_in(block.leaf) - {target})
-    is_new = TRUE if is_volatile(key) else _differs(block)
-    values = [*carried, *(_typed(target, each) for each in computed)]
-    values += ShardName(target), _typed(target, key), is_new
+    values = [*carried, *(_typed(target, each) for each in computed), *tested]
     locked = steps.add(await locked_rows(context, block, values))
 
     def update_of(rows: Subplan) -> Block:
         found, own = found_again(context, write.scan, rows)
-        new = dict(zip([*computed, key], [*own[len(carried) : -3], own[-2]], strict=True))
+        new = dict(zip(computed, own[len(carried) :], strict=False))
+        new |= {each: own[position] for each, position in among_tested.items()}
         changes = tuple(replace(each, value=new.get(each, each.value)) for each in write.changes)
         update = Block(replace(write, assignments=changes, input=found), (), ctes=block.ctes)
         outputs = returning.with_columns_replaced(block.outputs, carried, own[: len(carried)])
         outputs = returning.of_table(outputs, target, target)
         return without_unused_ctes(returning.with_outputs(update, outputs))
 
-    leaving = Strayed(input=locked, router=_router(context, target), columns=locked.columns)
+    leaving, others = await split(locked, steps)
     taken, put = await _move(update_of(leaving), optimizer, holders, leaving)
-    staying = await in_place(context, update_of(replace(leaving, inverted=True)), holders)
+    staying = await in_place(context, update_of(others), holders)
     steps.run(taken, counted=True)
     parts = [steps.add(staying, counted=True), steps.add(put)]
     return steps.then(all_of(parts, context.columns))
@@ -180,7 +264,7 @@ async def _move(
 async def _if_unchanged(block: Block, optimizer: Optimizer) -> Subplan:
     """With no method, no other key is known to belong on a row's shard."""
     context, steps = optimizer.context, Steps(optimizer.context)
-    table, differs = write_of(block).target.table, _differs(block)
+    table, differs = write_of(block).target.table, _differs(block, key_changes(block)[0])
     holders = [*table.holders.values()]
     changed = _any_row(context, block.where([*block.conditions, differs]), holders)
     steps.add(_forbidden(changed, lambda _: _refusal(table, _NO_METHOD)))
@@ -226,8 +310,8 @@ def _typed(target: TableSource, assignment: Assignment) -> Expr:
     return cast(with_interval_fields(assignment.value, target.table, assignment.name), column.type)
 
 
-def _differs(block: Block) -> Expr:
-    write, key = write_of(block), key_changes(block)[0]
+def _differs(block: Block, key: Assignment) -> Expr:
+    write = write_of(block)
     write.target.used.add(key.name)
     [old] = table_columns(write.scan, [key.name])
     return expression("$1 IS DISTINCT FROM $2", old, _typed(write.target, key))
@@ -258,8 +342,9 @@ def _without_parent(table: Table, error: ShardError) -> Error:
 
 
 def _refusal(table: Table, reason: str) -> UnsupportedError:
+    key = f'"{table.key}"' if table.key else "parent"
     return UnsupportedError(
-        f'a row of "{table.name}" cannot move to the shard of its new "{table.key}": {reason}',
+        f'a row of "{table.name}" cannot move to the shard of its new {key}: {reason}',
         sqlstate="0A000",
         hint="Insert the row under its new key, with those that refer to it, and then delete "
         "the old ones, in one transaction.",

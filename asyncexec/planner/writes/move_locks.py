@@ -6,6 +6,7 @@ its snapshot there. A move takes that lock alone, on the shards to which its row
 """
 
 import zlib
+from collections.abc import Iterable
 
 from asyncexec.catalog.catalog import Table
 from asyncexec.planner.logical.block import Block
@@ -25,7 +26,7 @@ def move_locks(block: Block) -> str:
     """The SQL to run ahead of a statement that writes or locks rows, if any."""
     write, lock = block.find(Modify), block.find(Lock)
     if write and isinstance(write.target, Destination):
-        return f"SELECT pg_catalog.pg_advisory_xact_lock({_key(write.target.table)})"
+        return _taking("pg_advisory_xact_lock", [write.target.table])
     if writes := [*map(write_of, writes_in(block))]:
         sources = [each.target for each in writes if not isinstance(each, Insert)]
     elif lock:
@@ -34,14 +35,24 @@ def move_locks(block: Block) -> str:
     else:
         sources = [source for source in block.tables if source.table.written]
     tables = (source.table for source in sources)
-    keys = {_key(t) for t in tables if t.placement and t.placement.method and len(t.holders) > 1}
-    calls = ", ".join(f"pg_catalog.pg_advisory_xact_lock_shared({key})" for key in sorted(keys))
+    return _taking("pg_advisory_xact_lock_shared", filter(_may_miss_a_move, tables))
+
+
+def _may_miss_a_move(table: Table) -> bool:
+    if len(table.holders) < 2 or table.replicated:
+        return False
+    if table.placement:
+        return bool(table.placement.method)
+    return any(relation.foreign_keys.declared for relation in table.holders)
+
+
+def _taking(function: str, tables: Iterable[Table]) -> str:
+    """A partition takes the locks of the tables that it is part of too."""
+    names = {
+        name
+        for table in tables
+        for name in (table.name, *(path[-1] for held in table.holders for path in held.ancestors))
+    }
+    keys = sorted(zlib.crc32(name.encode()) >> 1 for name in names)
+    calls = ", ".join(f"pg_catalog.{function}({_LOCK_CLASS}, {key})" for key in keys)
     return calls and f"SELECT {calls}"
-
-
-def _key(table: Table) -> str:
-    """A partition has that of its table, which is the one that its placement names."""
-    names = {table.name, *(path[-1] for held in table.holders for path in held.ancestors)}
-    placed = (key.rpartition(".")[2] for key in (table.placement.keys if table.placement else ()))
-    name = min(names.intersection(placed), default=table.name)
-    return f"{_LOCK_CLASS}, {zlib.crc32(name.encode()) >> 1}"

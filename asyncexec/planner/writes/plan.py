@@ -8,7 +8,7 @@ from asyncexec.planner.writes.change import plan_change
 from asyncexec.planner.writes.copy import plan_copy
 from asyncexec.planner.writes.insert import plan_insert
 from asyncexec.planner.writes.merge import plan_merge
-from asyncexec.planner.writes.move import plan_key_change
+from asyncexec.planner.writes.move import plan_key_change, plan_parent_change
 
 
 async def plan_write(block: Block, optimizer: Optimizer) -> Subplan:
@@ -17,7 +17,7 @@ async def plan_write(block: Block, optimizer: Optimizer) -> Subplan:
         return await plan_merge(block, optimizer, plan_write)
     if len(optimizer.context.catalog.all_shards) > 1 and key_changes(block):
         return await plan_key_change(block, optimizer, _plan_by_kind)
-    return await _plan_by_kind(block, optimizer)
+    return await plan_parent_change(block, optimizer) or await _plan_by_kind(block, optimizer)
 
 
 async def _plan_by_kind(block: Block, optimizer: Optimizer) -> Subplan:

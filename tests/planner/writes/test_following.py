@@ -123,20 +123,35 @@ async def test_a_missing_parent_is_postgresqls_error(blog):
     await blog.assert_same_rows("posts")
 
 
+async def test_a_row_moves_to_its_new_parent(blog):
+    for sql, *args in [
+        ("UPDATE comments SET post_id = $1, body = $2 WHERE id = 1022 RETURNING *", 11, "y"),
+        ("UPDATE comments SET post_id = 11, reply_to = NULL WHERE id = 1022",),
+        ("UPDATE comments SET post_id = NULL, reply_to = 1022 WHERE id = 1031",),
+        ("UPDATE edits SET post_id = 21 WHERE tag = 'a' RETURNING post_id",),
+        (
+            "MERGE INTO edits USING (VALUES ('b')) v(t) ON tag = t "
+            "WHEN MATCHED THEN UPDATE SET post_id = 32",
+        ),
+    ]:
+        assert await blog.agree(sql, *args) is not None, sql
+    for table in ("comments", "edits"):
+        await blog.assert_same_rows(table)
+
+
 async def test_a_key_that_would_span_shards_is_refused(blog):
     for sql in [
         "INSERT INTO likes VALUES (1, 11), (1, 21)",
         "INSERT INTO tasks VALUES (0, 1)",
         "UPDATE posts SET user_id = 2 WHERE id = 11",
-        "UPDATE comments SET post_id = 11 WHERE id = 1022",
-        "UPDATE edits SET post_id = 21 WHERE post_id = 11 AND tag = 'a'",
+        "UPDATE tasks SET owner = 2 WHERE owner = 1",
     ]:
-        with pytest.raises(asyncexec.UnsupportedError, match="cannot span shards"):
+        with pytest.raises(asyncexec.UnsupportedError, match=r"cannot (span shards|move)"):
             await blog.executor.run(sql)
     with pytest.raises(asyncexec.UnsupportedError, match="cannot span shards"):
         async with blog.executor.transaction() as tx:
             await tx.run("INSERT INTO users VALUES (40, 1)")
-            await tx.run("UPDATE posts SET user_id = 40 WHERE id = 21")
+            await tx.run("UPDATE tasks SET owner = 40 WHERE owner = 2")
     with pytest.raises(asyncexec.ShardError, match="Insert a parent before"):
         async with blog.executor.transaction() as tx:
             await tx.run("INSERT INTO comments VALUES (800, 800)")
