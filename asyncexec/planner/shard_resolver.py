@@ -212,6 +212,10 @@ class ShardResolver:
         filled = self._filled_on_one_shard(attempt)
         if await self.read(self.shards if widely or filled else needed, attempt):
             return None
+        # A replicated table's sequence counts on the first shard, not on whichever answers first.
+        if bound.may_write and any(call.name == "setval" for call in bound.block.calls):
+            if await self.read([*self.shards][:1], attempt, any_one=True):
+                return None
         for table in filled:
             for name in attempt.down.keys() & table.unread:
                 raise attempt.down[name]

@@ -9,6 +9,7 @@ import pytest
 
 import asyncexec
 from asyncexec.catalog.sequences.passing import passing_sql
+from asyncexec.testing import Link
 from asyncexec.testing.workspace import free_port
 from tests.support.soak import share
 
@@ -171,6 +172,19 @@ async def test_what_undoes_it_is_noticed(fleet):
     await own.shards[1].execute("TRUNCATE t RESTART IDENTITY")
     await add_to_each(executor)
     await ids(own)
+
+
+async def test_a_replicated_tables_sequence_is_the_first_shards(fleet, connect):
+    own = await fleet("CREATE TABLE copied (id serial PRIMARY KEY)", placements=[])
+    calls = {"setval('copied_id_seq', 7)": 7, "nextval('copied_id_seq')": 8}
+    async with Link(own.dsns[0], round_trip=0.02) as slow:
+        for call, value in calls.items():
+            executor = await connect(
+                [slow.dsn, *own.dsns[1:]], writable=True, replicated=["copied"]
+            )
+            assert await executor.fetchval(f"SELECT {call}") == value
+            await executor.close()
+    assert await own.shards[0].fetchval("SELECT last_value FROM copied_id_seq") == 8
 
 
 async def test_shards_that_are_down_added_or_cloned(fleet, connect, session):
