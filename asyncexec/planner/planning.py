@@ -134,7 +134,7 @@ async def make_plan(
         block, partitions = parts or Partitions(bound.block, 1)
         node, physical = await _plan(context, block, assumptions)
         scans = physical.scans
-        sequences.check_copies(context, draws, node, left_out)
+        sequences.check_copies(context, draws, node)
         await collations.check_defaults(context, scans.used)
     read = {
         shard

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from asyncexec.catalog.catalog import Catalog, NotRead
+from asyncexec.catalog.catalog import Catalog
 from asyncexec.catalog.database import Relation
 from asyncexec.catalog.effects import ReachableCode, other_tenants, read_hooks
 from asyncexec.catalog.sequences import survey
@@ -175,7 +175,7 @@ async def look_at(
     return Draws(families, wanted, all(_is_apart(f, len(catalog.all_shards)) for f in shared))
 
 
-def check_copies(context: Context, draws: Draws, plan: Node, down: Collection[str]) -> None:
+def check_copies(context: Context, draws: Draws, plan: Node) -> None:
     """A replicated table takes its ids from the first copy's sequence, so no other may be used."""
     if not draws.families or any(write.target.table.replicated for write in context.bound.writes):
         return
@@ -188,8 +188,6 @@ def check_copies(context: Context, draws: Draws, plan: Node, down: Collection[st
             continue
         if family.unseen:
             raise family.unseen
-        if not (context.catalog.database(first.shard).knows(()) or first.shard.name in down):
-            raise NotRead("", [first.shard.name])  # else a faster one has been chosen
         for scan in walk(plan):
             if isinstance(scan, PlannedScan) and "nextval" in scan.sql:
                 if context.catalog.all_shards.get(scan.shard, first.shard).pool != first.shard.pool:

@@ -213,7 +213,8 @@ class ShardResolver:
         if await self.read(self.shards if widely or filled else needed, attempt):
             return None
         # A replicated table's sequence counts on the first shard, not on whichever answers first.
-        if bound.may_write and any(call.name == "setval" for call in bound.block.calls):
+        calls = bound.block.calls if bound.may_write and not needed else ()
+        if any(call.name in ("nextval", "setval") for call in calls):
             if await self.read([*self.shards][:1], attempt, any_one=True):
                 return None
         for table in filled:

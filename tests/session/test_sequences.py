@@ -176,15 +176,13 @@ async def test_what_undoes_it_is_noticed(fleet):
 
 async def test_a_replicated_tables_sequence_is_the_first_shards(fleet, connect):
     own = await fleet("CREATE TABLE copied (id serial PRIMARY KEY)", placements=[])
-    calls = {"setval('copied_id_seq', 7)": 7, "nextval('copied_id_seq')": 8}
     async with Link(own.dsns[0], round_trip=0.02) as slow:
-        for call, value in calls.items():
-            executor = await connect(
-                [slow.dsn, *own.dsns[1:]], writable=True, replicated=["copied"]
-            )
-            assert await executor.fetchval(f"SELECT {call}") == value
-            await executor.close()
-    assert await own.shards[0].fetchval("SELECT last_value FROM copied_id_seq") == 8
+        executor = await connect([slow.dsn, *own.dsns[1:]], writable=True, replicated=["copied"])
+        for value in (5, 7):  # each makes it read the catalogs again
+            await executor.run(f"SELECT setval('copied_id_seq', {value})")
+        assert await own.shards[0].fetchval("SELECT last_value FROM copied_id_seq") == 7
+        assert await executor.fetchval("SELECT nextval('copied_id_seq')") == 8
+        await executor.close()
 
 
 async def test_shards_that_are_down_added_or_cloned(fleet, connect, session):
