@@ -40,6 +40,7 @@ from asyncexec.planner.statements import Parsed
 from asyncexec.planner.switches import Feature
 from asyncexec.planner.workers.split import Partitions, split
 from asyncexec.planner.writes import refusals
+from asyncexec.planner.writes.replicated import called_on_every_copy
 from asyncexec.planner.writes.statement import plan_statement
 from asyncexec.postgres.metadata_query import Description, Origin
 from asyncexec.postgres.pool.pool import Pool
@@ -205,7 +206,10 @@ async def _plan(
 ) -> tuple[Node, PhysicalPlanner]:
     """The rules, and then the physical plan."""
     writes, optimizer = writes_in(block), _optimizer(context)
-    subplan = await (plan_statement(block, optimizer) if writes else optimizer.plan(block))
+    if context.bound.copies:
+        subplan = called_on_every_copy(context, block)
+    else:
+        subplan = await (plan_statement(block, optimizer) if writes else optimizer.plan(block))
     physical = PhysicalPlanner(context, ScanFactory(context, assumptions), BUILDERS)
     node = physical.build(subplan)
     for write in writes:

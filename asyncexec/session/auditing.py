@@ -12,6 +12,7 @@ from asyncexec.nodes import ForeignScan, Node
 from asyncexec.nodes.base import walk
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.writes.effects import Cause, Effects
+from asyncexec.nodes.writes.replicate import Replicate
 from asyncexec.planner.planning import Planned
 from asyncexec.session.context import StatementContext
 from asyncexec.session.preflight import calls_a_writer
@@ -58,7 +59,8 @@ async def audited(
         whole = Code.of(read_code(scan.sql) for scan in queries)
         code = Code(called=whole.called, read=whole.read)
         if await calls_a_writer(context, code, [shards[scan.shard] for scan in queries]):
-            causes.append(Cause(code, planned=not unplanned, reaches_copies=bool(unplanned)))
+            on_each = bool(unplanned) or any(isinstance(node, Replicate) for node in nodes)
+            causes.append(Cause(code, planned=not unplanned, reaches_copies=on_each))
     if not (causes or open_ended):
         has_keys = any(isinstance(node, CheckUnique) for node in nodes)
         state = context.block.audit.keys if context.block else KeyState()

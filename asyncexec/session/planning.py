@@ -16,6 +16,7 @@ from asyncexec.execution.query import Query
 from asyncexec.execution.requirements import requirements_of
 from asyncexec.nodes import Node
 from asyncexec.nodes.select import Select
+from asyncexec.planner.checks.functions import TakesLocks
 from asyncexec.planner.planning import Planned
 from asyncexec.planner.shard_resolver import Attempt
 from asyncexec.postgres.protocol.guard import GuardFailed
@@ -236,9 +237,13 @@ class Planning:
         context, query, attempt = self.context, self.query, self._attempt
         self.planned, planner = None, context.planner
         if isinstance(query, str) and not self.each:
-            planned, self.args, self.failures, _ = await planner.plan(
-                query, self._own_args, context.only, attempt, as_written=self.as_written
-            )
+            try:
+                planned, self.args, self.failures, _ = await planner.plan(
+                    query, self._own_args, context.only, attempt, as_written=self.as_written
+                )
+            except TakesLocks as taken:
+                self.context = await advisory.at_home(context, taken.functions)
+                return await self._plan()
             self.planned, self.explains = planned, planned.parsed.explain
             # What comes while it runs need not be in its answer, which could else never end.
             is_fresh = planned.catalog_made_at >= attempt.began_at and self._policy

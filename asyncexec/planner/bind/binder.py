@@ -20,7 +20,7 @@ from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.expressions import ColumnRef
 from asyncexec.planner.logical.operators import Lock
 from asyncexec.planner.logical.relations import FunctionScan, Leaf
-from asyncexec.planner.logical.sources import SHARD, Aliases
+from asyncexec.planner.logical.sources import SHARD, Aliases, Level
 from asyncexec.planner.logical.tree import contains, find
 from asyncexec.sql import tree
 from asyncexec.sql.tree import Tree, unwrap
@@ -62,6 +62,9 @@ def bind(
         if source.is_implied:  # its function runs there, wherever its rows lie
             source.table = replace(source.table, unread=[*shards])
     bound.locks = contains(bound.block, Lock)
+    if caller is None and _runs_on_every_copy(bound) and not tenants.are_kept_apart(catalog):
+        table = bound.reached.copies_written[0]
+        bound.copies = lookup.source(table, {"inh": True}, table.name, Level())
     if catalog.options.isolated == "joins":
         isolate_joins(catalog, bound, pruned=hosts is not None)
     _rename_namesakes(bound.block)
@@ -82,6 +85,13 @@ def _names_one_shard(bound: Bound, shards: Mapping[str, Shard]) -> bool:
     tests = [leaf.source.conditions for leaf in find(bound.block, Leaf)]
     is_chosen = any(column.name == SHARD for column in find(tests, ColumnRef))
     return is_chosen or all(source.table.named_shard for source in sharded)
+
+
+def _runs_on_every_copy(bound: Bound) -> bool:
+    """Whether it is a query whose functions write replicated tables, and that needs no other."""
+    if not bound.reached.copies_written or bound.reached.advisory_calls or bound.block.names == ():
+        return False
+    return not (bound.uses_shards_rows or bound.writes or bound.locks)
 
 
 def _rename_namesakes(block: Block) -> None:

@@ -148,9 +148,11 @@ class Calls:
             bound.reached |= reached
             if footprint.obstacle:
                 bound.obstacles[call.name] = footprint.obstacle
+            if concern := reached.concern_of_all:
+                bound.concerns[call.name] = concern
             rivals = any(f.volatile and not f.is_users for f in self.overloads(path))
             may_write = footprint.may_write or (may_write and rivals)
-            is_shared = not (footprint.needs or footprint.obstacle)
+            is_shared = not (footprint.needs or footprint.obstacle or concern)
             may_read |= not is_shared
             # VOLATILE is only the default. It counts where the number of calls could be told.
             shows = reached.raises or (bool(reached.tables) and self.in_a_write)
@@ -195,7 +197,7 @@ class Calls:
         bound.volatile |= footprint.volatile
         bound.may_write |= footprint.may_write
         reads = (f'reads the sharded table "{need.path[-1]}"' for need in sorted(footprint.needs))
-        if obstacle := footprint.obstacle or next(reads, None):
+        if obstacle := footprint.obstacle or footprint.reached.concern_of_all or next(reads, None):
             bound.obstacles[name] = obstacle
             bound.opaque_functions.append(name)
 

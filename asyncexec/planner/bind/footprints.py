@@ -225,12 +225,7 @@ class Footprints:
 def _of_statement(bound: Bound) -> Footprint:
     tables = [source.table for source in bound.tables]
     obstacles = [f"calls {name}(), which {why}" for name, why in bound.obstacles.items()]
-    for table in tables:
-        if table.written and table.replicated:
-            obstacles.append(f'writes the replicated table "{table.name}"')
     names = {call.name for call in bound.block.calls}
-    # It would hold the lock on a server of its own, where it excludes nobody.
-    obstacles += ["takes an advisory lock"] * any(re.match(r"pg_\w*advisory", n) for n in names)
     writes = any(table.written for table in tables)
     reached = bound.reached | Reached(
         frozenset(table for table in tables if not _is_system(table)),

@@ -55,6 +55,7 @@ def parts_of(view: Table, inner: Bound, *, within_tenants: bool) -> Parts | None
     lineage, shards = Lineage(block), rows.shards or (*view.relations,)
     if (
         inner.obstacles
+        or inner.concerns
         or any(Trait.OWNERS_POLICIES_READ in each for each in traits)
         or any(lineage.out_of_reach(block, shards, within_tenants=within_tenants))
     ):

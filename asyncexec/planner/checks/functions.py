@@ -1,5 +1,7 @@
 """Refuses a function that would see only one shard's rows, where it needs those of others."""
 
+from collections.abc import Sequence
+
 from asyncexec.catalog.catalog import NotRead
 from asyncexec.catalog.routines import catalog_name
 from asyncexec.errors import Option, Phrase, UnsupportedError
@@ -11,10 +13,19 @@ from asyncexec.planner.logical.locality import Lineage
 from asyncexec.planner.logical.operators import Limit
 from asyncexec.planner.logical.subplans import Remote
 from asyncexec.planner.logical.tree import contains
+from asyncexec.planner.tenants import are_kept_apart
 
 
 class OutOfReach(UnsupportedError):
     """A plan calls a function on one shard, and its rows may lie on another."""
+
+
+class TakesLocks(UnsupportedError):
+    """A query's functions take advisory locks. It can run whole in the database that has those."""
+
+    def __init__(self, functions: Sequence[str]) -> None:
+        super().__init__(f"a function calls {functions[0]}() on one shard", sqlstate="0A000")
+        self.functions = functions
 
 
 def check_functions(context: Context, reached: Reached) -> None:
@@ -28,12 +39,18 @@ def check_functions(context: Context, reached: Reached) -> None:
         for name in sorted({*names, *map(catalog_name, known)}):
             if not database.knows([name]):
                 raise NotRead(name, [*context.shards])
-    if not (context.isolated or context.bound.names_one_shard):
-        check_obstacles(context.bound)
+    bound = context.bound
+    if context.isolated or bound.names_one_shard or (bound.copies and not bound.obstacles):
+        return
+    writes = bound.writes or bound.reached.writes or bound.locks
+    is_tied = writes or bound.uses_shards_rows or are_kept_apart(context.catalog)
+    if bound.concerns and not (bound.obstacles or is_tied):
+        raise TakesLocks(bound.reached.advisory_calls)
+    check_obstacles(bound)
 
 
 def check_obstacles(bound: Bound) -> None:
-    for name, obstacle in bound.obstacles.items():
+    for name, obstacle in (*bound.obstacles.items(), *bound.concerns.items()):
         raise UnsupportedError(
             f"the function {name}() {obstacle}, so no one shard can be trusted to run it for all",
             sqlstate="0A000",
@@ -54,7 +71,7 @@ def check_calls(context: Context, remote: Remote) -> None:
                 sqlstate="0A000",
                 hint="Name a shard as the evaluator, or call it in a subquery that the shards run.",
             )
-        if call.writes and not _runs_once_for_each_row(bound.block, remote):
+        if call.writes and not (bound.copies or _runs_once_for_each_row(bound.block, remote)):
             raise UnsupportedError(
                 f"the function {call.name}() writes, and here the shards could call it for other "
                 "rows than one server would",

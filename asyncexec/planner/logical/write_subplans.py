@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncexec.catalog.ancestry import Reference
-from asyncexec.execution.unique.keys import Keys
+from asyncexec.execution.unique.keys import Index, Keys
 from asyncexec.kernels.routing import Router
 from asyncexec.nodes.arguments import RowBound
 from asyncexec.nodes.base import Effect
@@ -63,6 +63,7 @@ class Following(NamedTuple):
     target: TableSource
     names: tuple[str, ...]
     references: tuple[Reference, ...]
+    hidden: tuple[Mapping[str, Index], ...]  # each one's `hidden_indexes`
     present: int | None = None  # of rows that are stored already, the column with their shard
 
 

@@ -1,8 +1,9 @@
 """The nodes that look up the parents of new rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from asyncexec.catalog.ancestry import Reference
+from asyncexec.execution.unique.keys import Index
 from asyncexec.nodes.arguments import InputColumn
 from asyncexec.nodes.base import Node
 from asyncexec.nodes.planned_scan import PlannedScan
@@ -29,11 +30,11 @@ def parent_finder(
     """`given` are the types in which the rows come."""
     table, names = plan.target.table, plan.names
     shards, parents = [*table.holders.values()], []
-    for reference in plan.references:
+    for reference, hidden in zip(plan.references, plan.hidden, strict=True):
         key = reference.key
         columns = tuple(map(names.index, key.columns))
         sent = [given[n] for n in columns]
-        lookups = {shard: _lookup(planner, plan, reference, sent, shard) for shard in shards}
+        lookups = {s: _lookup(planner, plan, reference, sent, s, hidden.get(s)) for s in shards}
         is_own = table.holders.keys() <= reference.parent.holders.keys()
         among_new = key.referenced if is_own and {*key.referenced} <= {*names} else ()
         parents.append(
@@ -49,28 +50,42 @@ def _lookup(
     reference: Reference,
     sent: Sequence[PgType],
     name: str,
+    hidden: Index | None,
 ) -> Node:
     context, key, parent = planner.context, reference.key, reference.parent.relations[name]
     shard, columns = context.shards[name], plan.target.table.columns
-    tests = (
-        f"p.{quote.identifier(theirs)} = k.c{n}::{context.types.name(pg_type, shard)}"
+    values = {
+        theirs: f"k.c{n}::{context.types.name(pg_type, shard)}"
         f"::{context.types.name(columns[ours].type, shard)}"
         for n, (ours, theirs, pg_type) in enumerate(
             zip(key.columns, key.referenced, sent, strict=True)
         )
-    )
+    }
+    tests = (f"p.{quote.identifier(theirs)} = {value}" for theirs, value in values.items())
     numbers = range(len(sent))
     arrays = ", ".join(f"pg_catalog.unnest(${n + 1}::text[])" for n in numbers)
     table = "ONLY " * parent.has_children + quote.qualified(parent.schema, parent.name)
+    exists = f"EXISTS (SELECT FROM {table} p WHERE {' AND '.join(tests)})"
+    if hidden:
+        exists = f"CASE WHEN {exists} THEN true {_among_hidden(hidden, values)} END"
     return PlannedScan(
         name,
         f"SELECT n FROM ROWS FROM ({arrays}) WITH ORDINALITY "
-        f"k({', '.join(f'c{n}' for n in numbers)}, n) "
-        f"WHERE EXISTS (SELECT FROM {table} p WHERE {' AND '.join(tests)})",
+        f"k({', '.join(f'c{n}' for n in numbers)}, n) WHERE {exists}",
         tuple(InputColumn(0, n, None) for n in numbers),
         known=Description((types.array_of(types.TEXT),) * len(sent), _POSITIONS),
         settings=context.catalog.overrides(shard),
         guard=planner.scans.assumptions.guard([shard]),
         catalog_made_at=context.catalog.made_at,
         tables=(table,),
+    )
+
+
+def _among_hidden(index: Index, values: Mapping[str, str]) -> str:
+    """A foreign key ignores policies. The finder answers only those who may write its table."""
+    holder = index.holder
+    key = ", ".join(f"ARRAY[{values[name]}::text]::text" for name, _ in index.columns)
+    return (
+        f"WHEN pg_catalog.has_any_column_privilege({holder.regclass()}, 'INSERT, UPDATE') THEN "
+        f"EXISTS (SELECT FROM {holder.finder}(ARRAY[{key}], {holder.regclass(index.name)}, false))"
     )

@@ -31,7 +31,7 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
     table, names = copy.target, tuple(copy.given)
     drawn = key_default(context, block)
     block = drawn.block if drawn else block.with_(copy.into(names))
-    follows = following(context, insert_of(block))
+    follows = await following(context, insert_of(block))
     routed = (*insert_of(block).given, *[SHARD] * bool(follows))
     router = router_of(context, table, routed)
     stored = [name for name in names if name != SHARD or name in table.names]

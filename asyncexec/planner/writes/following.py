@@ -11,13 +11,14 @@ from asyncexec.planner.logical.sources import SHARD, TableSource
 from asyncexec.planner.logical.write_subplans import Following, Located
 from asyncexec.planner.logical.writes import Insert, changes_of, is_default, write_of
 from asyncexec.planner.tenants import are_kept_apart
+from asyncexec.planner.writes.keys_at_risk import hidden_indexes
 from asyncexec.planner.writes.new_rows import NewRows
 from asyncexec.planner.writes.routing import is_filled_by_a_trigger
 from asyncexec.values import types
 from asyncexec.values.types import Column
 
 
-def following(context: Context, insert: Insert) -> Following | None:
+async def following(context: Context, insert: Insert) -> Following | None:
     """None if its rows are routed in another way, or in none."""
     source, names, catalog = insert.target, insert.given, context.catalog
     if not (found := _followed(context, source, names)):
@@ -29,8 +30,15 @@ def following(context: Context, insert: Insert) -> Following | None:
         _refuse_computed_keys(source, [each for each in found if each not in given], names)
     if not given and are_kept_apart(catalog):
         return None
+    return await along(context, source, names, given)
+
+
+async def along(
+    context: Context, source: TableSource, names: Sequence[str], references: Sequence[Reference]
+) -> Following:
     source.relies_on_keys_of.append(source.table)
-    return Following(source, (*names,), (*given,))
+    hidden = [await hidden_indexes(context, each) for each in references]
+    return Following(source, (*names,), (*references,), (*hidden,))
 
 
 def defaulted_foreign_key(context: Context, insert: Insert) -> str | None:

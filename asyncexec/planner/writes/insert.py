@@ -38,7 +38,7 @@ async def plan_insert(block: Block, optimizer: Optimizer) -> Subplan:
             drawn.append(default)
             block = default.block
     insert, table = insert_of(block), scan.table
-    follows = following(context, insert)
+    follows = await following(context, insert)
     names = [*insert.given, SHARD] if follows else insert.given
     router = router_of(context, insert.target, names)
     source = source_of_rows(block)

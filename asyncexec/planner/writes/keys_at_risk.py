@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from asyncexec.catalog.ancestry import anchors
+from asyncexec.catalog.ancestry import Reference, anchors
 from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.catalog.effects import read_hooks
 from asyncexec.errors import Error
 from asyncexec.execution.unique.keys import (
     RANDOM_UUID,
     Family,
+    Index,
     Keys,
     TableName,
     UniqueKey,
@@ -109,6 +110,21 @@ async def keys_at_risk(context: Context, block: Block, given: Collection[str]) -
 async def risks_keys(context: Context, block: Block) -> bool:
     """If so, the write must be an INSERT or an UPDATE that goes to its shards by itself."""
     return await keys_at_risk(context, block, given_columns(write_of(block))) is not None
+
+
+async def hidden_indexes(context: Context, reference: Reference) -> dict[str, Index]:
+    """The parent's key, on each shard where policies hide rows and `setup` has made a finder."""
+    parent, columns = reference.parent, sorted(reference.key.referenced)
+    if not any(relation.has_policies for relation in parent.holders):
+        return {}
+    family = await _describe(context, parent, [*context.catalog.all_shards.values()])
+    return {
+        index.holder.shard.name: index
+        for index in family.indexes
+        if index.holder.finder and not (index.holder.readable or index.excludes)
+        if index.holder.path[-1] == reference.key.parent and index.predicate == "true"
+        if sorted(index.equal_columns) == columns and len(index.titles) == len(columns)
+    }
 
 
 def _computed_columns(table: Table) -> set[str]:

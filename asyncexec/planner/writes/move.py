@@ -39,7 +39,7 @@ from asyncexec.planner.logical.subplans import Offered
 from asyncexec.planner.logical.subqueries import without_unused_ctes
 from asyncexec.planner.logical.tree import Expr, contains
 from asyncexec.planner.logical.type_names import cast
-from asyncexec.planner.logical.write_subplans import Following, Located
+from asyncexec.planner.logical.write_subplans import Located
 from asyncexec.planner.logical.writes import (
     Assignment,
     Delete,
@@ -53,7 +53,7 @@ from asyncexec.planner.optimizer import Optimizer
 from asyncexec.planner.writes import returning
 from asyncexec.planner.writes.change import in_place, with_all_it_reads
 from asyncexec.planner.writes.dispatch import dispatch
-from asyncexec.planner.writes.following import changed_references
+from asyncexec.planner.writes.following import along, changed_references
 from asyncexec.planner.writes.known_keys import known_keys
 from asyncexec.planner.writes.locked_rows import found_again, lock_of, locked_rows
 from asyncexec.planner.writes.move_locks import Destination
@@ -160,7 +160,6 @@ async def _by_parents(block: Block, optimizer: Optimizer, by: Sequence[Reference
     changes = {each.name: each for each in write.changes if each.name in names}
     is_new = reduce(partial(expression, "$1 OR $2"), (_differs(block, c) for c in changes.values()))
     target.used.update(names)
-    arrivals.relies_on_keys_of.append(arrivals.table)
     keys = [
         _typed(target, changes[own.name]) if own.name in changes else own
         for own in table_columns(write.scan, names)
@@ -168,7 +167,7 @@ async def _by_parents(block: Block, optimizer: Optimizer, by: Sequence[Reference
 
     async def split(locked: Subplan, steps: Steps) -> tuple[Subplan, Subplan]:
         others = [""] * (len(locked.columns) - len(names))
-        parents = Following(arrivals, (*others, *names), (*by,), present=0)
+        parents = (await along(context, arrivals, [*others, *names], by))._replace(present=0)
         columns = numbered((*locked.columns, *_TEXT))
         located = steps.add(Located(input=locked, by=parents, columns=columns))
 

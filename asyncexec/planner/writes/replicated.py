@@ -14,7 +14,7 @@ from asyncexec.planner.logical.builders import rows_of, select, subplan_scan, ta
 from asyncexec.planner.logical.conditions import equals
 from asyncexec.planner.logical.expressions import columns_of
 from asyncexec.planner.logical.operators import Project
-from asyncexec.planner.logical.plan import numbered
+from asyncexec.planner.logical.plan import Subplan, numbered
 from asyncexec.planner.logical.relations import Scan, SubplanScan
 from asyncexec.planner.logical.tree import Expr
 from asyncexec.planner.logical.write_subplans import Dispatch, Replication
@@ -42,6 +42,17 @@ async def to_every_copy(context: Context, block: Block) -> Dispatch | Replicatio
     if not others:
         return leading
     following = dispatch(context, block.without(Project), others, (), "repeats")
+    return Replication(leading=leading, following=following, columns=leading.columns)
+
+
+def called_on_every_copy(context: Context, block: Block) -> Subplan:
+    """For a query whose functions write replicated tables. The audit then compares the copies."""
+    assert context.bound.copies is not None
+    first, *others = context.bound.copies.table.holders.values()
+    leading = dispatch(context, block, [first], context.columns, "writes")
+    if not others:
+        return leading
+    following = dispatch(context, block, others, context.columns, "repeats")
     return Replication(leading=leading, following=following, columns=leading.columns)
 
 

@@ -6,6 +6,7 @@ way to them do not matter, and a database that is added later seldom takes its p
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -42,15 +43,7 @@ async def placed(context: StatementContext, calls: Calls) -> StatementContext:
     """The context in which the statement is to be planned, so that it takes its locks there."""
     if _FUNCTIONS.isdisjoint(calls.by_name):
         return context
-    if context.block is not None:
-        context.block.takes_advisory_locks = True
-    elif held := _FOR_THE_SESSION.intersection(calls.by_name):
-        raise UnsupportedError(
-            f"{min(held)}() cannot be called outside a transaction, since the lock would stay "
-            "with a pooled connection",
-            sqlstate="0A000",
-            hint=Phrase("Call it in ", Option.TRANSACTION, ", which holds it until it ends."),
-        )
+    _note_locks(context, calls.by_name)
     if (calls.tables and not _may_gather(context, calls)) or calls.writes:
         return context
     if (home := await _home(context)) is None:
@@ -60,6 +53,25 @@ async def placed(context: StatementContext, calls: Calls) -> StatementContext:
     if len(context.only or context.shards.by_name) > 1 and await _may_read(context, calls, home):
         return context  # which the planner refuses, and would not for one shard
     return context._replace(only=(home.name,))
+
+
+async def at_home(context: StatementContext, functions: Iterable[str]) -> StatementContext:
+    """For a query that needs no shard's rows, and calls these inside functions of the user's."""
+    _note_locks(context, functions)
+    home = await _home(context)
+    return context._replace(only=(home.name if home else next(iter(context.view())),))
+
+
+def _note_locks(context: StatementContext, functions: Iterable[str]) -> None:
+    if context.block is not None:
+        context.block.takes_advisory_locks = True
+    elif held := _FOR_THE_SESSION.intersection(functions):
+        raise UnsupportedError(
+            f"{min(held)}() cannot be called outside a transaction, since the lock would stay "
+            "with a pooled connection",
+            sqlstate="0A000",
+            hint=Phrase("Call it in ", Option.TRANSACTION, ", which holds it until it ends."),
+        )
 
 
 def _may_gather(context: StatementContext, calls: Calls) -> bool:

@@ -85,6 +85,7 @@ ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON t USING (k IN (1, 
 ALTER TABLE forced ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY, OWNER TO key_writer;
 CREATE POLICY own ON forced USING (k = 1);
 GRANT SELECT, INSERT, UPDATE ON t TO key_writer; GRANT INSERT ON inbox TO key_writer;
+CREATE TABLE mail (email text REFERENCES t (email)); GRANT INSERT ON mail TO key_writer;
 """
 
 
@@ -114,6 +115,8 @@ async def test_rows_that_the_user_may_not_read(fleet, connect, session, cluster)
         ok    INSERT INTO forced VALUES (1, 'new')
         23505 INSERT INTO inbox VALUES (1, 'u2')
         ok    INSERT INTO inbox VALUES (1, 'new')
+        ok    INSERT INTO mail VALUES ('u1'), ('u2'), ('u3')
+        23503 INSERT INTO mail VALUES ('nobody')
         """,
         through=writer,
     )

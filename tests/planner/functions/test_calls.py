@@ -36,7 +36,7 @@ REFUSED = {
     "SELECT ROW(id)::product_ref::bigint FROM products": 'reads the sharded table "orders"',
     "SELECT h.* FROM customers c, history(c.referrer) h": 'history() reads "orders"',
     "SELECT forget()": 'forget() uses "visits"',
-    "SELECT devalue()": 'writes the replicated table "rates"',
+    "SELECT devalue() FROM products": 'writes the replicated table "rates"',
     "SELECT visit(1, 'a'), visit(2, 'b')": "visit() ",
     "SELECT visit(id, 'a') FROM customers ORDER BY id LIMIT 2": "visit() writes",
     "SELECT visit(referrer, 'a') FROM customers": "visit() uses",
@@ -73,6 +73,21 @@ async def test_calls_are_answered_or_refused(shop):
         assert await shop.agree(sql) is not None, sql
     for table in ("visits", "customers", "orders"):
         await shop.assert_same_rows(table)
+
+
+async def test_a_function_writes_every_copy_and_shares_the_executors_locks(shop):
+    await shop.migrate("""
+        CREATE FUNCTION doubled(text) RETURNS numeric LANGUAGE sql
+        AS 'UPDATE rates SET rate = 2 * rate WHERE code = $1 RETURNING rate';
+        CREATE FUNCTION claim(int) RETURNS bool RETURN pg_try_advisory_xact_lock($1)""")
+    assert await shop.agree("SELECT doubled($1)", "gbp")
+    rates = "SELECT * FROM rates ORDER BY code"
+    for copy in shop.shards:
+        assert await copy.fetch(rates) == await shop.oracle.fetch(rates)
+    async with shop.executor.transaction() as tx:
+        await tx.run("SELECT pg_advisory_xact_lock(1)")
+        async with asyncexec.connect(shop.dsns[::-1], **OPTIONS) as other:
+            assert tuple(await other.fetchrow("SELECT claim(1), claim(2)")) == (False, True)
 
 
 async def test_a_function_that_fails_without_its_rows_is_not_tried_on_other_shards(shop):
