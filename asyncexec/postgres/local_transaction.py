@@ -442,7 +442,9 @@ class LocalTransaction:
 
     def _send_control(self, *payloads: bytes) -> PipelinedRequest:
         def check(request: PipelinedRequest) -> None:
-            if request.error is not None:
+            if request.error is not None and request.lost is not None:
+                self.connection.fail_like(request)  # so the next lease knows that nothing ran
+            elif request.error is not None:
                 self.connection.backend.close("the query's transaction could not be recovered")
 
         self.connection.send(request := PipelinedRequest([*map(Step, payloads)], check))

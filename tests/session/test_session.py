@@ -38,7 +38,7 @@ def open_session(fleet):
         ("/* a /* b */ */ begin work; -- c", Command(CommandKind.BEGIN)),
         (
             "START TRANSACTION READ ONLY",
-            Command(CommandKind.BEGIN, (("transaction_read_only", "1"),)),
+            Command(CommandKind.BEGIN, (("transaction_read_only", "1"),), is_start=True),
         ),
         ("END", Command(CommandKind.COMMIT)),
         ("COMMIT AND CHAIN", Command(CommandKind.COMMIT, chain=True)),

@@ -131,7 +131,7 @@ def _distinct_counts_add_up(block: Block, calls: list[Call], rows: Distribution)
     return not (subplans_in(block) or block.has_grouping_sets) and all(
         rows.keeps_together([*filter(None, map(identity_of, counted_fields(call)))])
         for call in calls
-        if "agg_distinct" in call.fields
+        if "agg_distinct" in call.fields or as_counts(call, block)
     )
 
 

@@ -31,8 +31,9 @@ SERIES = f"FROM generate_series(1, {ROWS}) g"
 async def executor(shop, connect):
     for connection in (shop.oracle, *shop.shards):
         await connection.execute(TABLES)
+    before = await shop.on_each(objects := "SELECT oid FROM pg_largeobject_metadata ORDER BY 1")
     yield await connect(shop.dsns, **OPTIONS)
-    assert await shop.on_each("SELECT FROM pg_largeobject_metadata") == [[]] * 3
+    assert await shop.on_each(objects) == before  # another test may have left a ledger there
 
 
 async def test_an_upsert_cannot_change_a_row_twice(shop, executor):
