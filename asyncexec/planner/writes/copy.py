@@ -32,7 +32,7 @@ async def plan_copy(context: Context, block: Block) -> Subplan:
     drawn = key_default(context, block)
     block = drawn.block if drawn else block.with_(copy.into(names))
     follows = await following(context, insert_of(block))
-    routed = (*insert_of(block).given, *[SHARD] * bool(follows))
+    routed = (*(insert_of(block).given if drawn else names), *[SHARD] * bool(follows))
     router = router_of(context, table, routed)
     stored = [name for name in names if name != SHARD or name in table.names]
     relations, defaults = table.table.holders, _common_defaults(block)
