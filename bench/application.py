@@ -1,6 +1,5 @@
 """What an application's own SQL costs: serial ids, unique keys and executemany."""
 
-import math
 from functools import partial
 from itertools import count
 
@@ -50,7 +49,7 @@ async def many_rows(fixtures, report):
         for case, sql, args, at_most in (
             ("INSERT", INSERT, rows, 1),
             ("INSERT … ON CONFLICT DO UPDATE", UPSERT, keyed, 1),
-            ("UPDATE by the key", UPDATE, keyed, math.inf),
+            ("UPDATE by the key", UPDATE, keyed, 1),
         ):
             contenders = {
                 "ours": partial(executor.executemany, sql, args),

@@ -11,7 +11,7 @@ import pytest
 
 import asyncexec
 import asyncexec.sync
-from asyncexec.session.many import runner
+from asyncexec.session.many import bulk, runner
 from tests.support.soak import share
 
 TABLES = """
@@ -91,6 +91,22 @@ async def test_it_agrees_with_one_server(fleet, monkeypatch):
     for table in PLACED:
         await own.assert_same_rows(table)
     await own.agree("TABLE copied")
+
+
+async def test_updates_are_joined_only_where_their_order_cannot_matter(fleet, monkeypatch):
+    monkeypatch.setattr(bulk, "_WORTH_A_JOIN", 2)
+    own = await fleet(f"{TABLES} CREATE UNIQUE INDEX ON t ((k % 3)) WHERE b = 'one'", **OPTIONS)
+    await own.agree("INSERT INTO t SELECT g, g FROM generate_series(0, 8) g")
+    for sql, rows in [
+        ("UPDATE t x SET a = a * 2 + $1 WHERE $2 = x.k AND a < 7; -- c", [(1, 1), (2, 8), (3, 2)]),
+        ("UPDATE t SET a = a * 2 + $2 WHERE k = $1", [(1, 1), (1, 2), (None, 3)]),
+        ("UPDATE t SET a = $2 WHERE k = $1", [(1, 1), (5, 2000), (0, 3000)]),
+        ("UPDATE t SET b = $2 WHERE k = $1", [(0, "one"), (1, "b")]),
+        ("UPDATE t SET b = $2 WHERE k = $1", [(3, "one"), (0, "b")]),
+    ]:
+        expected = await outcome(own.oracle.executemany(sql, rows))
+        assert await outcome(own.executor.executemany(sql, rows)) == expected, sql
+    await own.assert_same_rows("t")
 
 
 async def test_rows_travel_together_and_follow_a_migration(fleet):

@@ -1,11 +1,11 @@
-"""Makes one statement of many INSERTs: a COPY, or an INSERT that reads arrays.
+"""Makes one statement of many: a COPY, or an INSERT or UPDATE that reads arrays.
 
 It is routed and checked a batch at a time, and a shard runs it several times as fast.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import NoneType
 from typing import NamedTuple
@@ -13,22 +13,25 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from asyncexec.catalog import fingerprints
+from asyncexec.catalog.ancestry import with_inherited_key
 from asyncexec.catalog.catalog import NotListed, NotRead, Table
 from asyncexec.catalog.database import Relation
 from asyncexec.errors import Error, PlanError
-from asyncexec.nodes import Node
-from asyncexec.planner.logical.type_names import is_users, type_sql
+from asyncexec.planner.logical.type_names import is_users
 from asyncexec.planner.shard_resolver import Attempt
 from asyncexec.postgres.codec import parameters
 from asyncexec.session.functions.calls import calls_in, nodes
+from asyncexec.session.many.arrays import Bulk, as_arrays, columns_of, unnested, with_parameters
+from asyncexec.session.many.joined import JoinedUpdate, is_plain_update, joined_update
 from asyncexec.session.many.pipelining import Row
-from asyncexec.session.session import Session
+from asyncexec.session.session import ExecuteOptions, Session
 from asyncexec.session.statement import Statement
-from asyncexec.sql.parse import parse, tokens
+from asyncexec.sql.parse import parse
 from asyncexec.sql.quote import identifier
-from asyncexec.sql.tree import Tree, strings
+from asyncexec.sql.tree import Tree, strings, unwrap
 from asyncexec.values.types import INTEGERS, MOMENTS, NUMERICS, STRINGS, Kind, PgType
 
+_WORTH_A_JOIN = 256  # rows, for which the catalog is asked one more question
 # The kinds of columns that are copied, each with the class whose values need no text.
 _COPIED: Mapping[Kind, tuple[type, pa.DataType]] = {
     **dict.fromkeys(INTEGERS, (int, pa.int64())),
@@ -42,14 +45,6 @@ _COPIED: Mapping[Kind, tuple[type, pa.DataType]] = {
 }
 
 
-class Bulk(NamedTuple):
-    """What stands for the statements of some rows."""
-
-    query: str | Node
-    args: Row = ()
-    data: pa.Table | None = None  # of a COPY
-
-
 class ArrayInsert(NamedTuple):
     """The INSERT, with an array in place of each parameter."""
 
@@ -57,8 +52,7 @@ class ArrayInsert(NamedTuple):
     types: Sequence[PgType]  # of the statement that it stands for
 
     def bound_to(self, rows: Sequence[Row]) -> Bulk:
-        columns = enumerate(zip(_columns(rows, self.types), self.types, strict=True), 1)
-        return Bulk(self.sql, tuple(_texts(own, pg_type, n) for n, (own, pg_type) in columns))
+        return Bulk(self.sql, as_arrays(rows, self.types))
 
 
 class CopyInsert(NamedTuple):
@@ -69,18 +63,20 @@ class CopyInsert(NamedTuple):
     names: Sequence[str]  # the column of each parameter
 
     def bound_to(self, rows: Sequence[Row]) -> Bulk:
-        columns = enumerate(zip(_columns(rows, self.types), self.types, strict=True), 1)
-        arrays = [_array(own, pg_type, n) for n, (own, pg_type) in columns]
+        arrays = [_array(*column) for column in columns_of(rows, self.types)]
         return Bulk(self.sql, data=pa.table(arrays, names=self.names))
 
 
-async def bulk_forms(session: Session, statement: Statement) -> list[CopyInsert | ArrayInsert]:
-    """The fastest first. There are none unless it is an INSERT whose rows cannot see each other."""
+Form = CopyInsert | ArrayInsert | JoinedUpdate
+
+
+async def bulk_forms(session: Session, statement: Statement, rows: int) -> list[Form]:
+    """The fastest first. There are none unless it is a write whose rows cannot see each other."""
     sql, block = statement.query, session.block
     assert block is not None
     if not isinstance(sql, str) or calls_in(sql):
         return []
-    planner, forms = block.planner_for(session.settings), list[CopyInsert | ArrayInsert]()
+    planner, forms = block.planner_for(session.settings), list[Form]()
 
     async def plan(text: str) -> Sequence[PgType]:
         attempt = Attempt(settings=session.settings)
@@ -90,37 +86,35 @@ async def bulk_forms(session: Session, statement: Statement) -> list[CopyInsert 
 
     # The statement itself says what is wrong, if anything is.
     with suppress(Error, NotRead, NotListed):
-        insert = parse(sql)[0].get("InsertStmt")
-        if insert is None or not _has_one_plain_row(insert):
+        kind, write = unwrap(parse(sql)[0])
+        is_update = kind == "UpdateStmt" and rows >= _WORTH_A_JOIN and is_plain_update(write)
+        if not (is_update or (kind == "InsertStmt" and _has_one_plain_row(write))):
             return []
         types, shards = await plan(sql), session.state.view(statement.only)
-        target = insert["relation"]
+        target = write["relation"]
         path = [target[part] for part in ("catalogname", "schemaname", "relname") if part in target]
-        table = planner.catalog.find(path, shards)
-        called = (strings(call["funcname"]) for call in nodes(insert, "FuncCall"))
-        functions = (f for name in called for f in planner.catalog.functions(name, shards.values()))
-        if any(f.opaque or f.returns_set for f in functions) or any(map(_can_tell, table.holders)):
+        table = with_inherited_key(planner.catalog, planner.catalog.find(path, shards))
+        called = (strings(call["funcname"]) for call in nodes(write, "FuncCall"))
+        functions = [f for name in called for f in planner.catalog.functions(name, shards.values())]
+        if any(f.opaque or f.returns_set for f in functions):
             return []
-        if names := _copied_columns(insert, table, types):
+        # Each tenant has its own types.
+        fit_arrays = not (any(map(is_users, types)) and any(s.schema for s in shards.values()))
+        if is_update:
+            if not fit_arrays or any(f.volatile for f in functions):
+                return []
+            context = session.context(statement.only, ExecuteOptions())
+            return [*filter(None, [await joined_update(context, sql, write, table, types)])]
+        if any(map(_can_tell, table.holders)):
+            return []
+        if names := _copied_columns(write, table, types):
             into, listed = ".".join(map(identifier, path)), ", ".join(map(identifier, names))
             forms.append(CopyInsert(f"COPY {into} ({listed}) FROM STDIN", types, names))
-        # Each tenant has its own types.
-        if not (any(map(is_users, types)) and any(shard.schema for shard in shards.values())):
-            await plan(text := _with_arrays(sql, types))  # CASE and COALESCE take no `unnest`
+        if fit_arrays:
+            text = with_parameters(sql, lambda number: unnested(number, types[number - 1]))
+            await plan(text)  # CASE and COALESCE take no `unnest`
             forms.append(ArrayInsert(text, types))
     return forms
-
-
-def _columns(rows: Sequence[Row], types: Sequence[PgType]) -> Iterator[Row]:
-    if {*map(len, rows)} != {len(types)}:
-        raise PlanError("a row has the wrong number of arguments", sqlstate="08P01")
-    return zip(*rows, strict=True)
-
-
-def _texts(values: Row, pg_type: PgType, number: int) -> Sequence[object]:
-    if {int, str, NoneType}.issuperset(map(type, values)):
-        return values
-    return [parameters.write(value, pg_type, number) for value in values]
 
 
 def _array(values: Row, pg_type: PgType, number: int) -> pa.Array:
@@ -172,20 +166,3 @@ def _can_tell(relation: Relation) -> bool:
         or relation.policies
         or calls_functions
     )
-
-
-def _with_arrays(sql: str, types: Sequence[PgType]) -> str:
-    """The calls of `unnest` in one row of VALUES advance together."""
-    text = sql.encode()
-    for word in reversed(tokens(sql)):
-        if word.text.startswith(b"$") and word.text[1:].isdigit():
-            name, pg_type = word.text.decode(), types[int(word.text[1:]) - 1]
-            own = type_sql(pg_type)
-            # An array of arrays would be flattened.
-            each = (
-                f"pg_catalog.unnest({name}::pg_catalog.text[])::{own}"
-                if own.endswith("[]") or pg_type.kind is Kind.OTHER
-                else f"pg_catalog.unnest({name}::{own}[])"
-            )
-            text = text[: word.end - len(word.text)] + f"({each})".encode() + text[word.end :]
-    return text.decode()

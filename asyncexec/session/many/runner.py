@@ -19,7 +19,8 @@ from weakref import WeakKeyDictionary
 
 from asyncexec.errors import Error, PlanError, QueryTimeout, StaleCatalog
 from asyncexec.session.atomically import atomically
-from asyncexec.session.many.bulk import ArrayInsert, Bulk, CopyInsert, bulk_forms
+from asyncexec.session.many.arrays import Bulk
+from asyncexec.session.many.bulk import ArrayInsert, Form, bulk_forms
 from asyncexec.session.many.pipelining import Pipeliner, Row
 from asyncexec.session.session import ExecuteOptions, Session
 from asyncexec.session.statement import Statement
@@ -59,7 +60,7 @@ class _Run:
         self._session, self._block = session, session.block
         self._statement = statement
         self._pipeliner = Pipeliner(session, statement)
-        self._forms: list[CopyInsert | ArrayInsert] | None = None
+        self._forms: list[Form] | None = None
 
     async def all(self, rows: Rows, timeout: float | None) -> None:
         max_bytes = min(_MAX_BYTES, self._session.options.memory_limit // 16)
@@ -82,12 +83,12 @@ class _Run:
             await self._session.bind(self._statement, rows[0]).collect(_discard)
             return
         if self._forms is None:
-            self._forms = await bulk_forms(self._session, self._statement)
+            self._forms = await bulk_forms(self._session, self._statement, len(rows))
         while self._forms:
             form = self._forms[0]
             if (error := await self._try(partial(form.bound_to, rows))) is None:
                 return
-            # COPY may be stricter than INSERT, and one INSERT may not update a row twice.
+            # COPY may be stricter than INSERT, and one statement may not update a row twice.
             if isinstance(form, ArrayInsert) and error.sqlstate != _AFFECTED_TWICE:
                 await self._halves(rows)
                 return
