@@ -35,7 +35,7 @@ from asyncexec.sql import names
 from asyncexec.sql.parse import parse
 from asyncexec.sql.tree import Tree, integer, strings, unwrap, without
 
-_AS_IT_IS = "table"  # a field of a RangeVar of ours, whose table has been found
+AS_IT_IS = "table"  # a field of a RangeVar of ours, whose table has been found
 _JOIN_KINDS: dict[str, JoinKind] = {
     "JOIN_INNER": "inner",
     "JOIN_LEFT": "left",
@@ -128,11 +128,12 @@ class FromClause:
         return scan, self._leaf(source, known=block.names is not None)
 
     def _written(self, reference: Tree) -> tuple[FromItem, Item]:
-        table = replace(self._binder.tables.find(_path(reference)), written=True)
+        found = reference.get(AS_IT_IS) or self._binder.tables.find(path_of(reference))
+        table = replace(found, written=True)
         return self._named(reference, lambda alias: self._table(table, reference, alias, None))
 
     def _relation(self, reference: Tree, sample: Tree | None) -> tuple[FromItem, Item]:
-        path, tables = _path(reference), self._binder.tables
+        path, tables = path_of(reference), self._binder.tables
         if len(path) == 1 and (cte := self._empty.ctes.get(path[0])):
             if sample is not None:
                 raise PlanError(
@@ -140,15 +141,15 @@ class FromClause:
                     sqlstate="0A000",
                 )
             return self._cte(cte, reference.get("alias"))
-        table = reference.get(_AS_IT_IS) or tables.find(path)
-        if sample is None and _AS_IT_IS not in reference and tables.expands(table):
+        table = reference.get(AS_IT_IS) or tables.find(path)
+        if sample is None and AS_IT_IS not in reference and tables.expands(table):
             return self._named(reference, lambda alias: self._view(table, reference, alias))
         return self._named(reference, lambda alias: self._table(table, reference, alias, sample))
 
     def _named(
         self, reference: Tree, bind: Callable[[str], tuple[FromItem, Item]]
     ) -> tuple[FromItem, Item]:
-        path = _path(reference)
+        path = path_of(reference)
         name = reference.get("alias", {}).get("aliasname", path[-1])
         # Two shards' tables of one name may both go without an alias.
         qualifier = path[0] if len(path) > 1 and "alias" not in reference else None
@@ -185,7 +186,7 @@ class FromClause:
     def _parts(self, parts: Parts, reference: Tree, alias: str) -> tuple[FromItem, Item]:
         if parts.finish is None:
             return self._table(parts.table, reference, alias, None)
-        own = {"relname": parts.table.name, "inh": True, _AS_IT_IS: parts.table}
+        own = {"relname": parts.table.name, "inh": True, AS_IT_IS: parts.table}
         query = parts.finish | {"fromClause": [{"RangeVar": own}]}
         block = self._binder.select(query, None, {}, self._level)
         return self._subquery(block, reference.get("alias", {}) | {"aliasname": alias})
@@ -236,7 +237,7 @@ class FromClause:
         return join, item
 
 
-def _path(reference: Tree) -> list[str]:
+def path_of(reference: Tree) -> list[str]:
     return [reference[p] for p in ("catalogname", "schemaname", "relname") if p in reference]
 
 

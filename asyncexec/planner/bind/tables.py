@@ -103,14 +103,21 @@ class TableLookup:
         traits = sealed_views.traits_of(view)
         if not traits or self._look_into is None:
             return None
+        parts = self.shards_own(view, query)
+        if parts is None and views.obstacle(traits):
+            raise sealed_views.refusal(view)
+        return parts
+
+    def shards_own(self, view: Table, query: Tree) -> Parts | None:
+        """None unless each shard's own version of the view tells all."""
+        if self._look_into is None:
+            return None
         inner, joins = self._look_into({"SelectStmt": query}), self._catalog.options.isolated
         for table in (source.table for source in inner.tables if source.sharded):
             unread = [name for name in table.unread if name not in self._left_out]
             if unread and len(table.holders) < 2:  # it would seem to lie whole on one shard
                 raise NotRead(table.name, unread)
         parts = sealed_views.parts_of(view, inner, within_tenants=joins == "joins")
-        if parts is None and views.obstacle(traits):
-            raise sealed_views.refusal(view)
         if parts is not None:
             self._bound.reached |= parts.reached
             self._bound.volatile |= inner.volatile

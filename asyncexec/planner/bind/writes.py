@@ -6,8 +6,10 @@ from itertools import chain
 
 from asyncexec.errors import PlanError, UnsupportedError
 from asyncexec.planner.bind.ctes import Ctes
+from asyncexec.planner.bind.from_clause import AS_IT_IS, path_of
 from asyncexec.planner.bind.namespace import Namespace, check_hidden_columns_stay_hidden
 from asyncexec.planner.bind.queries import Binder, note_conditions
+from asyncexec.planner.bind.written_views import in_parts
 from asyncexec.planner.logical.block import Block, stacked
 from asyncexec.planner.logical.conditions import conjunction, equals
 from asyncexec.planner.logical.expressions import ColumnRef, is_star
@@ -43,8 +45,11 @@ def bind_write(binder: Binder, kind: str, fields: Tree, outer: Ctes) -> Block:
     query = fields.get("selectStmt", {}).get("SelectStmt")
     source = binder.select(_without_lone_star_row(query), None, ctes, None) if query else None
     others = fields.get("fromClause") or fields.get("usingClause", ())
+    relation = fields["relation"]
+    if view := in_parts(binder.tables, binder.tables.find(path_of(relation)), kind, fields):
+        relation = relation | {AS_IT_IS: view}
     items = [
-        {"RangeVar": fields["relation"]},
+        {"RangeVar": relation},
         *others,
         *filter(None, [fields.get("sourceRelation")]),
     ]

@@ -28,10 +28,14 @@ def check_table(context: Context, write: Modify) -> None:
             if table.relations
             else None,
         )
-    if any(relation.view_query for relation in table.holders) and len(table.holders) > 1:
+    is_a_view = any(relation.view_query for relation in table.holders)
+    # Beside another write, a view's rows have no versions by which the two could be told apart.
+    if is_a_view and len(table.holders) > 1 and (context.bound.writes[1:] or not table.is_a_part):
         raise UnsupportedError(
             f'the view "{table.name}" spans shards, so it cannot be written',
             sqlstate="0A000",
+            detail="A view can be if each of its rows is made of one shard's own rows, but not by "
+            "MERGE, ON CONFLICT, copy or a statement with several writes.",
             hint="Write its table, or name one shard.",
         )
     if table.replicated:
