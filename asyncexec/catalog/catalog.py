@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from asyncexec.catalog.database import Attribute, Database, Function, Relation
+from asyncexec.catalog.queries import SYSTEM_SCHEMAS
 from asyncexec.catalog.samples import Samples
 from asyncexec.config.placement.placements import Locator, Placement
 from asyncexec.errors import ConfigurationError, DataError, PlanError, ShardUnavailable, suggest
@@ -67,6 +68,10 @@ class Table:
     @property
     def is_sharded(self) -> bool:
         return not self.replicated and (self.files is None or bool(self.relations or self.unread))
+
+    @property
+    def is_system(self) -> bool:
+        return any(relation.schema in SYSTEM_SCHEMAS for relation in self.holders)
 
     @cached_property
     def holders(self) -> dict[Relation, str]:

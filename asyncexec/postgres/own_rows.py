@@ -2,6 +2,16 @@
 
 OWN_XID = "(SELECT pg_catalog.pg_current_xact_id_if_assigned()::text::int8)"
 _XMAX = "(SELECT pg_catalog.pg_snapshot_xmax(pg_catalog.pg_current_snapshot())::text::int8)"
+# New rows are mostly in a table's last pages. These are searched first, then more, then all.
+WIDENING = 64
+ALL_PAGES = 1 << 32
+_FIRST_PAGES = 8
+_ROWS_IN_A_PAGE = 8
+
+
+def likely_pages(rows: float) -> int:
+    """How many of a table's last pages to search first for so many new rows."""
+    return int(min(_FIRST_PAGES + rows / _ROWS_IN_A_PAGE, ALL_PAGES))
 
 
 def is_own(xmin: str) -> str:

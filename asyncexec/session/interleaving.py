@@ -22,6 +22,7 @@ from asyncexec.catalog.sequences.survey import Ask, Wanted
 from asyncexec.config.options import Options
 from asyncexec.errors import Error, Option, Phrase, PlanError, ShardError
 from asyncexec.postgres.autocommit import Autocommit
+from asyncexec.postgres.commands import COMMIT
 from asyncexec.postgres.metadata_query import answers, question
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol import messages
@@ -42,7 +43,6 @@ _LOCK_TIMEOUT = ("lock_timeout", "250ms")
 _PATIENCE_SECONDS = 10.0
 _LOCK_FAILURES = ("55P03", "40P01")
 _BEGIN = messages.command("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE")
-_COMMIT = messages.command("COMMIT")
 # Drawing a shard key, or passing an explicit value, needs what an identity's own draws do not.
 _MAY_NOT_USE = """
 SELECT DISTINCT pg_catalog.jsonb_build_array(n.nspname, s.relname, pg_catalog.quote_ident(rolname))
@@ -178,7 +178,7 @@ class Interleaver:
                     settings = set_locally(self._in_force(shard, _LOCK_TIMEOUT))
                     await connection.begin([Step(_BEGIN), Step(settings)])
             yield Channel(ask, run)
-            await together(one.send([Step(_COMMIT)]) for one in connections.values())
+            await together(one.send([Step(COMMIT)]) for one in connections.values())
 
 
 def needs_setup(family: Family, reason: str, sqlstate: str = "55000") -> Error:

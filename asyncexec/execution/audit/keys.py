@@ -16,7 +16,7 @@ from asyncexec.execution.unique.keys import Keys, TableName, UniqueKey
 from asyncexec.nodes.planned_scan import PlannedScan
 from asyncexec.nodes.writes.effects import Cause
 from asyncexec.postgres.metadata_query import Description
-from asyncexec.postgres.own_rows import is_own
+from asyncexec.postgres.own_rows import ALL_PAGES, WIDENING, is_own, likely_pages
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
@@ -26,11 +26,6 @@ from asyncexec.values.types import Column
 
 Reach = Callable[[Pool], Awaitable[ReachableCode]]
 
-# New rows are mostly in a table's last pages, so those are searched first.
-_FIRST_PAGES = 8
-_ROWS_IN_A_PAGE = 8
-_WIDENING = 64
-_ALL_PAGES = 1 << 32
 _ROWS = """
 SELECT {columns} FROM (
     SELECT pg_catalog.pg_relation_size({oid}::oid) / pg_catalog.current_setting('block_size')::int
@@ -136,8 +131,8 @@ class WrittenKeys:
         )
         shard = self._asker.shard(change.pool)
         known = Description((types.INT8,) * 2, tuple(Column(c, types.TEXT) for c in keys.columns))
-        near = int(min(_FIRST_PAGES + versions / _ROWS_IN_A_PAGE, _ALL_PAGES))
-        for pages in ((0, near), (near, near * _WIDENING), (near * _WIDENING, _ALL_PAGES)):
+        near = likely_pages(versions)
+        for pages in ((0, near), (near, near * WIDENING), (near * WIDENING, ALL_PAGES)):
             scan = PlannedScan(
                 shard.name, sql, pages, known=known, settings=_EXACTLY, effect="peeks"
             )

@@ -15,18 +15,13 @@ from asyncexec.errors import DataError, Option, Phrase, ShardError
 from asyncexec.execution.audit.asking import Asker, UntypedScan, question
 from asyncexec.execution.audit.ledger import Change, HeldTable, Layout, unreadable
 from asyncexec.kernels.routing import NO_SHARD
-from asyncexec.postgres.own_rows import is_own
+from asyncexec.postgres.own_rows import ALL_PAGES, WIDENING, is_own, likely_pages
 from asyncexec.runtime.tasks import together
 from asyncexec.sql import quote
 from asyncexec.transactions import key_reader
 from asyncexec.values.batch import Batch, Indices, Vector
 from asyncexec.values.text import to_texts
 
-# New rows are mostly in a table's last pages. These are searched first, then more, then all.
-_FIRST_PAGES = 8
-_ROWS_IN_A_PAGE = 8
-_WIDENING = 64
-_ALL_PAGES = 1 << 32
 _MAX_TABLES_IN_A_QUESTION = 100
 _ENCODING = "SELECT pg_catalog.to_json(pg_catalog.getdatabaseencoding())::text"
 _HINT = (
@@ -71,11 +66,11 @@ class PlacedRows:
         if change.entry.shape is None:  # it has no such column, or is no longer a part
             return
         if change.reshaped:
-            await self._search(_ALL_PAGES)
+            await self._search(ALL_PAGES)
             return
-        pages = int(min(_FIRST_PAGES + self._versions / _ROWS_IN_A_PAGE, _ALL_PAGES))
+        pages = likely_pages(self._versions)
         try:
-            if self.is_routed and pages < _ALL_PAGES and await self._search(pages):
+            if self.is_routed and pages < ALL_PAGES and await self._search(pages):
                 return
         except (DataError, ShardError) as error:
             # A row that was misplaced before may still be updated, and an unread table written.
@@ -84,8 +79,8 @@ class PlacedRows:
                 raise
             return
         if await may_have_moved(change.entry.names, self._key):
-            if not await self._search(pages * (_WIDENING if self.is_routed else 1)):
-                await self._search(_ALL_PAGES)
+            if not await self._search(pages * (WIDENING if self.is_routed else 1)):
+                await self._search(ALL_PAGES)
 
     async def _search(self, pages: int) -> bool:
         """Checks the last `pages`. True if every row that was written is known to be there."""

@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 
 from asyncexec.catalog import views
 from asyncexec.catalog.catalog import Catalog, NotRead, Table
-from asyncexec.catalog.queries import SYSTEM_SCHEMAS
 from asyncexec.catalog.routines import OF_A_VALUE, Routine, catalog_name
 from asyncexec.config.placement.placements import Placement
 from asyncexec.errors import PlanError, UnsupportedError
@@ -228,7 +227,7 @@ def _of_statement(bound: Bound) -> Footprint:
     names = {call.name for call in bound.block.calls}
     writes = any(table.written for table in tables)
     reached = bound.reached | Reached(
-        frozenset(table for table in tables if not _is_system(table)),
+        frozenset(table for table in tables if not table.is_system),
         frozenset(bound.views),
         frozenset(filter(None, names)),
         as_the_user=frozenset(source.table for source in bound.tables if not source.is_implied),
@@ -248,11 +247,7 @@ def _of_statement(bound: Bound) -> Footprint:
 
 def _is_split(table: Table) -> bool:
     """Any shard's system catalog speaks for the schema."""
-    return bool(table.holders) and bool(table.is_sharded or table.files) and not _is_system(table)
-
-
-def _is_system(table: Table) -> bool:
-    return any(relation.schema in SYSTEM_SCHEMAS for relation in table.holders)
+    return bool(table.holders) and bool(table.is_sharded or table.files) and not table.is_system
 
 
 @lru_cache(maxsize=512)

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from asyncexec.catalog.catalog import Catalog, Table
-from asyncexec.catalog.queries import SYSTEM_SCHEMAS
+from asyncexec.catalog.catalog import Catalog
 from asyncexec.errors import UnsupportedError
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.logical.bound import Bound
@@ -23,7 +22,7 @@ def system_shards(
 
     The first shard describes the schema, unless the statement asks for `_shard`.
     """
-    system = [s for s in bound.tables if _is_system(s.table) and _spans_databases(s, shards)]
+    system = [s for s in bound.tables if s.table.is_system and _spans_databases(s, shards)]
     plain = [source for source in system if SHARD not in source.used]
     if not plain or catalog.options.runs_per_tenant:
         return ()
@@ -64,10 +63,6 @@ def check_materialized_views(
                     hint="Use its _shard to read each shard's rows, or query its tables. "
                     "If every shard has the same rows, list it in `replicated`.",
                 )
-
-
-def _is_system(table: Table) -> bool:
-    return any(relation.schema in SYSTEM_SCHEMAS for relation in table.holders)
 
 
 def _spans_databases(source: TableSource, shards: Mapping[str, Shard]) -> bool:

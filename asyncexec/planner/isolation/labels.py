@@ -25,6 +25,12 @@ from asyncexec.sql.tree import strings
 
 LABEL = "(shard)"  # the output in which a subquery passes its rows' labels on
 PICK_A_VALUE = frozenset({"min", "max", "any_value"})
+_OF_ANOTHER_ROW = PICK_A_VALUE | {"lag", "lead", "first_value", "last_value", "nth_value"}
+# Their results tell different arguments apart.
+_KEEP_IDS = frozenset(
+    "concat concat_ws format md5 lpad to_json to_jsonb json_build_object "
+    "jsonb_build_object json_build_array jsonb_build_array".split()
+)
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,9 @@ class Labels:
         elif isinstance(value, Call) and value.aggregate_of and value.name in PICK_A_VALUE:
             for argument in value.fields.get("args", ()):  # an id only if its group has a label
                 yield from (_Id(each.term, value) for each in self._ids(argument))
+        elif isinstance(value, Call) and value.name in _OF_ANOTHER_ROW and value.window:
+            if self.keys_in(value.window.get("partitionClause", ())):  # so of the same tenant
+                yield from (_Id(each.term, value) for each in self._ids(value.fields["args"][0]))
         elif kind == "CaseExpr":
             results = [each["CaseWhen"]["result"] for each in fields["args"]]
             for result in filter(None, [*results, fields.get("defresult")]):
@@ -197,7 +206,7 @@ def _parts(value: Expr) -> Sequence[Expr]:
     name = strings(fields.get("name") or fields.get("funcname") or ())[-1:]
     if kind == "A_Expr" and name == ["||"]:
         return [fields[side] for side in ("lexpr", "rexpr") if side in fields]
-    if kind in ("RowExpr", "CoalesceExpr") or name in (["concat"], ["concat_ws"]):
+    if kind in ("RowExpr", "CoalesceExpr", "MinMaxExpr") or _KEEP_IDS.intersection(name):
         parts: Sequence[Expr] = fields.get("args", ())
         return parts
     return fields.get("elements", ()) if kind == "A_ArrayExpr" else items_of(value)

@@ -9,7 +9,6 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from asyncexec.catalog.catalog import Catalog
-from asyncexec.catalog.queries import SYSTEM_SCHEMAS
 from asyncexec.errors import UnsupportedError
 from asyncexec.planner.isolation import grouping, shapes, subqueries
 from asyncexec.planner.isolation.joins import Pairing, joined, without_using
@@ -27,7 +26,7 @@ from asyncexec.planner.isolation.outputs import by_name, unknown_columns, with_l
 from asyncexec.planner.logical.block import Block, Cte, SetOp, stacked
 from asyncexec.planner.logical.bound import Bound
 from asyncexec.planner.logical.conditions import conjuncts, equalities
-from asyncexec.planner.logical.expressions import Call, ColumnRef, expression, parsed
+from asyncexec.planner.logical.expressions import Call, ColumnRef, expression, identity_of, parsed
 from asyncexec.planner.logical.operators import NO_ROWS, Aggregate, Distinct, Filter, Operator
 from asyncexec.planner.logical.plan import tables_in
 from asyncexec.planner.logical.relations import From, Leaf, Scan, leaves
@@ -67,8 +66,7 @@ def isolate_joins(catalog: Catalog, bound: Bound, *, pruned: bool) -> None:
 
 def _has_tenants_rows(source: TableSource) -> bool:
     table = source.table
-    is_system = any(relation.schema in SYSTEM_SCHEMAS for relation in table.holders)
-    return source.of_tenants and not (table.named_shard or is_system)
+    return source.of_tenants and not (table.named_shard or table.is_system)
 
 
 class _Rewritten(NamedTuple):
@@ -156,6 +154,8 @@ class _Rewriter:
             self._group_keys.update(map(signature, block.group_keys))
             keys, of_groups = grouping.grouped_by_tenant(labels, block, aggregate.keys)
             block = block.with_(replace(aggregate, keys=tuple(keys)))
+            if within and of_groups is None and within.level not in labels.groups:
+                of_groups = self._outer_label(within)
             certain = isinstance(of_groups, ColumnRef) and labels.is_certain(of_groups.source)
             always = certain and not block.has_grouping_sets
             label = Label(of_groups, always, label.members if label else ()) if of_groups else None
@@ -295,7 +295,10 @@ class _Rewriter:
         link = replace(link, block=block, tested=self._values(link.tested))
         if link.form is Form.VALUE and within and shape and shape.traits.keys:
             self._labels.id_values.add(block.level)
-        if not (member and shape) or within:
+        if member and within:
+            same = self._in_tenant_of(within, link.tested)
+            return expression("$1 AND $2", link, same) if same else link
+        if not (member and shape):
             return link
         level = self._open[-1].level
         return subqueries.member_in_tenant(self._labels, link, shape, level, self._aliases)
@@ -313,7 +316,11 @@ class _Rewriter:
                 inner, shape, within = self._query(link.block)
                 value, link = self._values(fields[ours]), replace(link, block=inner)
                 node = {kind: fields | {ours: value, theirs: link}}
-                if shape is None or within:
+                if within:
+                    is_an_id = labels.keys_in([value]) or (shape and shape.traits.keys)
+                    same = self._in_tenant_of(within, value) if is_an_id else None
+                    return subqueries.compared_in_tenant(node, same) if same else node
+                if shape is None:
                     return node
                 return subqueries.equal_in_tenant(
                     labels, node, value, link, shape, block.level, self._aliases
@@ -331,6 +338,21 @@ class _Rewriter:
         if sure:
             self._correlations[id(same)] = same, inner_source, outer
         return subqueries.compared_in_tenant(node, same)
+
+    def _in_tenant_of(self, within: Source, value: Expr | None) -> Expr | None:
+        """For a value that is compared with a subquery's, whose rows are in `within`'s tenant.
+
+        None if they are of one tenant already, as the rows of one block are.
+        """
+        labels = self._labels
+        term = next((t for t in labels.terms_in(value) if t[0].level is not within.level), None)
+        if term is None or labels.of(within) is None:
+            return None
+        sure = labels.is_witness(identity_of(value)) and labels.is_certain(within)
+        same = same_tenant(self._outer_label(term[0]), self._outer_label(within), sure=sure)
+        if sure and term[0].level is self._open[-1].level:
+            self._correlations[id(same)] = same, term[0], within
+        return same
 
     def _outer_label(self, source: Source) -> Expr:
         """As the block at hand would write it."""

@@ -39,7 +39,7 @@ def shape_of(labels: Labels, block: Block, label: Label) -> Shape:
         if term[1] in (SHARD, *labels.traits[term[0]].required)
         if term[0] is source or labels.is_certain(term[0])
     }
-    inner = labels.traits[source] if source else Traits()
+    inner = labels.traits[source] if source and source.level is block.level else Traits()
     whole_rows = not (block.windowed or block.has_grouping_sets or block.has(Limit, Distinct))
     transparent = inner.transparent and whole_rows
     traits = Traits(keys, label.always, witnesses, required, inner.origin, transparent)

@@ -43,7 +43,8 @@ def compared_in_tenant(node: Expr, same: Expr) -> Expr:
     fields = parsed(node)[1]
     if fields["kind"] in ("AEXPR_DISTINCT", "AEXPR_NOT_DISTINCT"):  # NULL is no tenant's id
         same = expression("$1 OR $2 IS NULL", same, fields["lexpr"])
-    form = "$1 OR NOT $2" if operator_of(node) == "<>" else "$1 AND $2"
+    # `>=` is OR NOT, except that a comparison with NULL stays unknown.
+    form = "$1 >= $2" if operator_of(node) == "<>" else "$1 AND $2"
     return expression(form, node, same)
 
 

@@ -114,3 +114,12 @@ SELECT COUNT(*) FROM (SELECT DISTINCT "users"."id" AS "col1", "users"."name" AS 
 SELECT "users"."id" FROM "users" WHERE NOT (EXISTS(SELECT 1 AS "a" FROM "orders" U1 WHERE (U1."status" = 1 AND U1."user_id" = ("users"."id")) LIMIT 1))
 SELECT "users"."id", (SELECT U0."total" FROM "orders" U0 WHERE U0."user_id" = ("users"."id") ORDER BY U0."total" DESC LIMIT 1) AS "top", COUNT("visits"."page") FROM "users" LEFT OUTER JOIN "visits" ON ("users"."id" = "visits"."user_id") GROUP BY "users"."id", (SELECT U0."total" FROM "orders" U0 WHERE U0."user_id" = ("users"."id") ORDER BY U0."total" DESC LIMIT 1)
 SELECT "users"."id", (SELECT SUM(U0."total") FROM "orders" U0 WHERE U0."user_id" = ("users"."id") GROUP BY U0."user_id") FROM "users" ORDER BY "users"."id" LIMIT 8
+-- Ids that come from a subquery of an outer row, a window or a function.
+SELECT name, (SELECT count(*) FROM items WHERE order_id NOT IN (SELECT id FROM orders WHERE user_id = u.id)) FROM users u
+SELECT name, (SELECT count(*) FROM items WHERE order_id = (SELECT max(id) FROM orders WHERE user_id = u.id)) FROM users u
+SELECT name, (SELECT count(*) FROM items WHERE order_id <> (SELECT id FROM orders WHERE user_id = u.id ORDER BY total LIMIT 1)) FROM users u
+SELECT name, (SELECT count(*) FROM products WHERE id IN (SELECT product_id FROM items WHERE order_id IN (SELECT id FROM orders WHERE user_id = u.id))) FROM users u
+SELECT name, (SELECT count(*) FROM items JOIN (SELECT max(id) id FROM orders WHERE user_id = u.id) o ON o.id = order_id) FROM users u
+SELECT count(DISTINCT m) FROM (SELECT (SELECT max(id) FROM orders WHERE user_id = u.id) m FROM users u) s
+SELECT count(*) FROM (SELECT DISTINCT first_value(id) OVER (PARTITION BY user_id ORDER BY total) p FROM orders) s
+SELECT count(*) FROM (SELECT DISTINCT least(user_id, agent_id), greatest(user_id, agent_id) FROM orders) s
