@@ -66,26 +66,29 @@ def _lookup(
     arrays = ", ".join(f"pg_catalog.unnest(${n + 1}::text[])" for n in numbers)
     table = "ONLY " * parent.has_children + quote.qualified(parent.schema, parent.name)
     exists = f"EXISTS (SELECT FROM {table} p WHERE {' AND '.join(tests)})"
+    rows = f"ROWS FROM ({arrays}) WITH ORDINALITY k({', '.join(f'c{n}' for n in numbers)}, n)"
+    settings = context.catalog.overrides(shard)
     if hidden:
-        exists = f"CASE WHEN {exists} THEN true {_among_hidden(hidden, values)} END"
+        exists = f"CASE WHEN {exists} THEN true {_among_hidden(hidden, values, rows)} END"
+        settings = (*settings, ("jit", "off"))  # compiling the finder's queries takes seconds
     return PlannedScan(
         name,
-        f"SELECT n FROM ROWS FROM ({arrays}) WITH ORDINALITY "
-        f"k({', '.join(f'c{n}' for n in numbers)}, n) WHERE {exists}",
+        f"SELECT n FROM {rows} WHERE {exists}",
         tuple(InputColumn(0, n, None) for n in numbers),
         known=Description((types.array_of(types.TEXT),) * len(sent), _POSITIONS),
-        settings=context.catalog.overrides(shard),
+        settings=settings,
         guard=planner.scans.assumptions.guard([shard]),
         catalog_made_at=context.catalog.made_at,
         tables=(table,),
     )
 
 
-def _among_hidden(index: Index, values: Mapping[str, str]) -> str:
+def _among_hidden(index: Index, values: Mapping[str, str], rows: str) -> str:
     """A foreign key ignores policies. The finder answers only those who may write its table."""
     holder = index.holder
-    key = ", ".join(f"ARRAY[{values[name]}::text]::text" for name, _ in index.columns)
+    arrays = (f"ARRAY(SELECT {values[name]}::text FROM {rows})::text" for name, _ in index.columns)
+    call = f"{holder.finder}(ARRAY[{', '.join(arrays)}], {holder.regclass(index.name)}, false)"
     return (
         f"WHEN pg_catalog.has_any_column_privilege({holder.regclass()}, 'INSERT, UPDATE') THEN "
-        f"EXISTS (SELECT FROM {holder.finder}(ARRAY[{key}], {holder.regclass(index.name)}, false))"
+        f"n - 1 IN (SELECT found.c0 FROM {call} AS found)"
     )
