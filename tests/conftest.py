@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from contextlib import AsyncExitStack
 
 import asyncpg
@@ -16,7 +17,7 @@ from tests.support.corpus import SCHEMA, keep_shard
 from tests.support.fleet import BY_K, Fleet, T
 from tests.support.servers import Oracle, Server, spool_files
 from tests.support.shop import OPTIONS, TABLES, Shop
-from tests.support.soak import SOAKING
+from tests.support.soak import SOAKING, share
 from tests.support.sql import RULES, turn_off_everywhere
 
 LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.new_event_loop}
@@ -41,6 +42,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "both_loops: run on uvloop and on the standard loop")
     config.addinivalue_line("markers", "needs_rule(name): skipped by --without=name")
     config.addinivalue_line("markers", "clients: slow, so left to `make test-clients`")
+    config.addinivalue_line("markers", "slow: left to `make soak-tests`")
+    config.addinivalue_line("markers", "one_in(n): its other cases are left to `make soak-tests`")
     gc.set_threshold(GC_ALLOCATIONS)
     if config.option.without:
         turn_off_everywhere(*config.option.without)
@@ -53,9 +56,19 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (SOAKING or config.option.markexpr):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("clients")])
-        items[:] = [item for item in items if not item.get_closest_marker("clients")]
+    """What is marked as slow runs only in `make soak`, or when it is asked for with -m or -k."""
+    if SOAKING or config.option.markexpr or config.option.keyword:
+        return
+    cases = defaultdict(list)
+    for item in items:
+        if not (item.get_closest_marker("clients") or item.get_closest_marker("slow")):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    kept = set()
+    for name, own in cases.items():
+        marker = own[0].get_closest_marker("one_in")
+        kept.update(share(own, min(marker.args[0], len(own)), name) if marker else own)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):

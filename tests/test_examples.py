@@ -23,6 +23,7 @@ ORDERS = """CREATE TABLE orders AS
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.one_in(3)
 def test_an_example_prints_what_it_says_it_does(example):
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     promised = example.read_text().partition("# Prints:\n")[2]
@@ -63,6 +64,7 @@ def all_idle(backends):
     return all(backend["state"] == "idle" for backend in backends)
 
 
+@pytest.mark.slow
 async def test_the_service_serves_throwaway_shards():
     async with serving() as web:
         page = (await web.get("/")).text

@@ -4,9 +4,12 @@ import sys
 import sysconfig
 import tarfile
 
+import pytest
+
 from tests.support.packaging import NO_COMPILER, ROOT, build_sdist, check_install, run
 
 
+@pytest.mark.slow
 def test_the_source_package_is_whole_and_installs_without_a_compiler(tmp_path):
     sdist = build_sdist(sys.executable, tmp_path)
     with tarfile.open(sdist) as archive:

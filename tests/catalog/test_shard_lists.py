@@ -22,6 +22,7 @@ def respelt(dsn):
 
 
 @pytest.mark.parametrize("change", ["added", "dropped", "moved", "repeated"])
+@pytest.mark.one_in(2)
 async def test_a_changed_list_is_noticed(fleet, connect, new_database, change):
     a, b, c = (await fleet()).dsns
     changed = {"dropped": [a, b], "moved": [a, c, b], "repeated": [a, b, b]}.get(change)
@@ -160,6 +161,7 @@ async def test_a_declared_table_that_is_yet_to_be_created(fleet):
         ("SELECT 1 AS one", False),
     ],
 )
+@pytest.mark.one_in(2)
 async def test_a_materialized_view_on_each_shard(fleet, query, is_whole):
     shards = await fleet(T + f"CREATE MATERIALIZED VIEW m AS {query}; CREATE VIEW v AS TABLE m")
     for sql in ("TABLE m", "SELECT count(*) FROM v"):

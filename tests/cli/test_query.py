@@ -152,6 +152,7 @@ def test_help_and_version_import_nothing_slow(flag):
 
 
 @pytest.mark.parametrize("chosen", ["csv", "table", "arrow"])
+@pytest.mark.one_in(3)
 async def test_a_closed_pipe_is_quiet(cli, chosen):
     ours, theirs = os.pipe()
     words = ("query", ENDLESS, "--format", chosen)

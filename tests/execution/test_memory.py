@@ -141,6 +141,7 @@ async def test_few_groups_do_not_spill(small):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("condition", [None, "(l.g + r.g) % 3 = 0"])
 @pytest.mark.parametrize("sizes", [(7000, 6000), (300, 6000), (0, 6000)], ids=str)
+@pytest.mark.one_in(2)
 async def test_every_kind_of_join(small, oracle, kind, condition, sizes):
     left = "g, CASE WHEN g % 5 > 0 THEN g * 3 % 7000 END AS k", sizes[0]
     right = "g, CASE WHEN g % 4 > 0 THEN g % 5000 + 100::int8 END AS k", sizes[1]
@@ -179,6 +180,7 @@ async def test_keys_that_cannot_be_compared_are_refused_after_spilling_too(small
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("keyed", [True, False], ids=["HashJoin", "NestedLoop"])
+@pytest.mark.one_in(2)
 async def test_one_key_larger_than_the_limit_on_both_sides(small, oracle, kind, keyed):
     left = "g AS a, CASE WHEN g > 12 THEN 0 ELSE g END AS k, repeat('x', 9000) AS wide", 50
     right = "g AS b, CASE WHEN g > 5 THEN 0 ELSE g * 4 END AS k, repeat('y', 9000) AS wide", 45
@@ -248,6 +250,7 @@ async def test_every_type_comes_back_from_the_file(connect, executor):
 
 @pytest.mark.parametrize("limit", [SMALL, 8 << 20])
 @pytest.mark.parametrize("mode", [{}, {"fetch_size": 5000}], ids=str)
+@pytest.mark.one_in(2)
 async def test_nodes_share_one_budget_and_leave_room_for_the_result(connect, oracle, limit, mode):
     executor = await connect(memory_limit=limit, pool_size=1, **mode)
     left, right = ("g % 60000 AS k, md5(g::text) AS m", 70_000), ("g AS j, g % 7 AS v", 70_000)

@@ -64,6 +64,7 @@ async def test_projections(executor, oracle, targets):
     ],
     ids=str,
 )
+@pytest.mark.one_in(2)
 async def test_operators_on_awkward_numbers(executor, oracle, operator, types):
     rng = random.Random(repr((operator, types)))
     source = f"SELECT $1::text::{types[0]} AS a, $2::text::{types[1]} AS b"

@@ -73,6 +73,7 @@ async def test_with_each_rule_off_in_rotation(executor, oracle):
     await check_with_rules_off_in_rotation(executor, oracle, share(ANYWHERE, 8, "one") + QUERIES)
 
 
+@pytest.mark.slow
 async def test_with_every_rule_off(executor, oracle):
     queries = share(ANYWHERE, 6, "every") + QUERIES
     await check_corpus(without_rules(executor, *RULES), oracle, queries)

@@ -55,6 +55,7 @@ def arrangements(cluster, dsns):
 
 @pytest.mark.parametrize("placed", [True, False], ids=["placed", "undeclared"])
 @pytest.mark.parametrize("shards", [1, 3, 7, "schemas"])
+@pytest.mark.one_in(2)
 async def test_each_arrangement(connect, oracle, arrangements, shards, placed):
     options = PLACED if placed else {"replicated": ["countries"]}
     executor = await connect(arrangements[shards], isolated=False, **options)

@@ -72,6 +72,7 @@ def database(cluster):
     [([{}, ODD, OTHER], {}, {}), ([ODD, ODD, ODD], {}, ODD), ([OTHER, {}, ODD], ODD, ODD)],
     ids=["the first shard's", "those that all share", "the option's"],
 )
+@pytest.mark.one_in(3)
 async def test_one_set_of_settings(connect, database, session, defaults, given, expected):
     dsns = [
         await database(f"{EVENTS} DELETE FROM events WHERE id % 3 <> {n}", settings)

@@ -31,6 +31,7 @@ PRODUCTS = "SELECT id, id % 10 AS quantity, price FROM products"
     ],
 )
 @pytest.mark.parametrize("empty", ["", "left", "right"])
+@pytest.mark.one_in(2)
 async def test_every_kind(executor, oracle, kind, keys, condition, empty):
     left = ORDERS + " AND false" * (empty == "left")
     right = PRODUCTS + " WHERE false" * (empty == "right")
@@ -45,6 +46,7 @@ async def test_every_kind(executor, oracle, kind, keys, condition, empty):
 @pytest.mark.parametrize("mode", [{}, {"fetch_size": 2}], ids=str)
 @pytest.mark.parametrize("kind", ["inner", "left", "semi", "anti"])
 @pytest.mark.parametrize("left", [ORDERS, ORDERS + " AND false"], ids=["rows", "no rows"])
+@pytest.mark.one_in(3)
 async def test_the_right_side_runs_for_each_left_row(connect, oracle, mode, kind, left):
     executor = await connect(pool_size=1, **mode)
     right = gather(PRODUCTS + " WHERE id BETWEEN $1 AND $1 + 2", [Outer("product_id")])

@@ -62,6 +62,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("script", "sql", "migration"), CASES.values(), ids=CASES)
+@pytest.mark.one_in(2)
 async def test_the_first_statement_after_a_migration(fleet, script, sql, migration):
     shards = await fleet(script, pool_size=1)
     keys = iter(range(30, 99, 3))
@@ -264,6 +265,7 @@ MIGRATIONS = [
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ASYNCEXEC_SEEDS", 2))))
+@pytest.mark.one_in(2)
 async def test_random_migrations_between_repeated_statements(fleet, seed):
     shards = await fleet(
         TWICE + "CREATE VIEW v AS SELECT k, a FROM t; CREATE TABLE r AS SELECT 1 AS k", replicated=["r"]

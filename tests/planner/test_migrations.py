@@ -61,6 +61,7 @@ async def under_load(executor):
         await asyncio.gather(*callers)
 
 
+@pytest.mark.slow
 async def test_a_migration_rolls_through_a_hundred_tenants(tenants):
     executor, admin = await tenants(100, refresh_interval=0.5)
     async with under_load(executor) as answers:

@@ -106,6 +106,7 @@ def hosts(result):
 
 
 @pytest.mark.parametrize("sql", SPLIT)
+@pytest.mark.one_in(2)
 async def test_no_statement_is_sent_all_the_rows(keyed, monkeypatch, sql):
     monkeypatch.setattr(sent_rows, "MAX_INPUT_ROWS", 45)
     executor, oracle = await keyed()

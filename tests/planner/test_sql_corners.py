@@ -30,6 +30,7 @@ def databases(cluster):
 
 
 @pytest.mark.parametrize("rules", [(), ("split_aggregates", "plan_joins")], ids=["all", "fewer"])
+@pytest.mark.one_in(2)
 async def test_each_query(connect, session, databases, rules):
     oracle = await session(databases[0])
     executor = without_rules(await connect(databases[1:], **OPTIONS), *rules)

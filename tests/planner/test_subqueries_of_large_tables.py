@@ -66,7 +66,7 @@ async def test_random_ones_agree_with_the_oracle(connect, oracle):
         await connect(**PLACED),
         without_rules(await connect(**PLACED, memory_limit=SMALL * 16), "broadcast"),
     ]
-    seeds = share(range(200), 10, "large subqueries")
+    seeds = share(range(200), 20, "large subqueries")
     cases = [(variants[seed % 2], random_query(random.Random(seed))) for seed in seeds]
     await assert_all_answered(oracle.connection, cases)
 

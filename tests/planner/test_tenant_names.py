@@ -84,6 +84,7 @@ BY_THE_PATH = [
 
 
 @pytest.mark.parametrize("isolated", [None, True])
+@pytest.mark.one_in(2)
 async def test_names_are_the_tenants_own(tenants, session, dsn, isolated):
     executor, direct = await tenants(isolated=isolated, writable=True), await session(dsn)
     for value in BY_THE_PATH:

@@ -92,6 +92,7 @@ async def burst(executor, queries=8):
     ],
     ids=["server", "superuser", "role", "database"],
 )
+@pytest.mark.one_in(2)
 async def test_the_first_burst_leaves_room(small, patient, connect, names, user, at_most):
     async with peak(small) as most:
         await burst(await connect(dsns_of(small, names, user)))

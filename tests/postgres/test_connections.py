@@ -121,6 +121,7 @@ async def test_a_hundred_scans_on_one_connection(connect, mode, shape):
 
 
 @MODES
+@pytest.mark.one_in(3)
 async def test_two_hundred_queries_on_one_connection_each(connect, mode):
     executor = await connect(pool_size=1, **mode)
     rng = random.Random(1)
@@ -155,6 +156,7 @@ async def test_two_hundred_queries_on_one_connection_each(connect, mode):
     ],
     ids=["one scan", "coming back", "a user's node"],
 )
+@pytest.mark.one_in(2)
 async def test_a_query_inside_anothers_loop(connect, mode, outer):
     executor = await connect(pool_size=1, **mode)
     seen = []

@@ -88,6 +88,7 @@ def test_the_compiled_decoder_is_the_one_in_use():
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.one_in(3)
 async def test_both_agree_with_asyncpg_wherever_the_stream_is_cut(record, oracle, seed):
     rng = random.Random(seed)
     sql = random_values.table(rng, random_values.ALL, 40)
@@ -126,6 +127,7 @@ async def test_every_cut_of_a_short_stream(record, decoder_class):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.one_in(3)
 async def test_corrupt_bytes_give_the_same_outcome_and_never_a_crash(record, seed):
     rng = random.Random(seed)
     errors = 0

@@ -95,6 +95,7 @@ async def assert_cancels(dsn):
 
 
 @pytest.mark.both_loops
+@pytest.mark.one_in(2)
 async def test_each_sslmode(base, files, cluster):
     root, stranger = (f"sslrootcert={files}/{name}.crt" for name in ("root", "stranger"))
     for options, encrypted in [

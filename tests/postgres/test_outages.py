@@ -282,6 +282,7 @@ async def test_a_retry_never_mixes_two_snapshots(connect, new_database, session,
                 await break_it()
 
 
+@pytest.mark.slow
 def test_the_corpus_in_a_storm():
     storm = run_storm(200, seed=1)
     assert not storm.wrong
@@ -301,6 +302,7 @@ async def test_a_function_that_writes_is_never_run_again(connect, new_database, 
 
 
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.one_in(2)
 async def test_a_partial_query_outlasts_a_silent_evaluator(connect, link, dsns, warm):
     wire = await link(dsns[0])
     executor = await connect([wire.dsn, *dsns[1:]], connect_timeout=60)

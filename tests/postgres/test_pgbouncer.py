@@ -61,6 +61,7 @@ def name_of(dsn):
 
 
 @pytest.mark.parametrize("mode", [{}, {"fetch_size": 50}, {"writable": True}], ids=str)
+@pytest.mark.one_in(3)
 async def test_sql_beside_other_clients_leaves_nothing_behind(
     pooler, connect, neighbour, oracle, mode
 ):
@@ -199,6 +200,7 @@ async def test_a_timeout_and_a_limit_stop_the_server(pooler, connect, server):
     assert first_column(await executor.run(pid)) == before
 
 
+@pytest.mark.slow
 async def test_waiting_for_a_server_ends_in_a_clear_error(pooler, connect, neighbour):
     dsn = pooler(query_wait_timeout=0.6).dsn("shard0")
     other, executor = await neighbour(dsn), await connect([dsn])

@@ -35,6 +35,7 @@ async def refusal(executor, query=PORT):
 
 
 @pytest.mark.parametrize("writable", [False, True])
+@pytest.mark.one_in(2)
 async def test_failover_and_back(servers, pooler, connect, writable):
     primary, replica = servers
     primary.start()

@@ -77,6 +77,7 @@ async def test_many_databases_through_a_few_connections(connect, many, server):
 
 
 @pytest.mark.parametrize("limit", [1, 4])
+@pytest.mark.one_in(2)
 async def test_the_corpus_joins_at_once_under_a_cap(connect, oracle, limit):
     executor = await connect(**PLACED, host_connections=limit)
     joins = [sql for sql in CORPUS if "products" in sql and "orders" in sql]

@@ -40,6 +40,7 @@ def put(filesystem, path, values=(1,)):
 
 
 @pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.one_in(2)
 async def test_files_under_a_log_are_refused(connect, dsns, tmp_path, minio, is_local):
     top = str(tmp_path) if is_local else "bucket/logs"
     filesystem = fs.LocalFileSystem() if is_local else minio.filesystem()

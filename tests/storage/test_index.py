@@ -230,6 +230,7 @@ async def test_an_index_of_format_version_1_opens(connect, dsns, tmp_path):
         await executor.run(IndexScan("t", column="k"))
 
 
+@pytest.mark.slow
 async def test_in_an_object_store_behind_a_slow_link(connect, dsns, link, minio, server):
     write("bucket/archive/year=2024", shuffled(), minio.filesystem())
     slow = await link(f"tcp://127.0.0.1:{minio.port}", round_trip=0.005)

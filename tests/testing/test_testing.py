@@ -119,6 +119,7 @@ async def test_a_link_delays_counts_stalls_and_cuts(cluster, link, server):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.one_in(2)
 def test_the_demo(encoding):
     command = [sys.executable, "-m", "asyncexec", "demo"]
     environment = {**os.environ, "PYTHONIOENCODING": encoding}

@@ -71,6 +71,7 @@ async def until_whole(executor, sql):
 
 @pytest.mark.parametrize("how", ["stall", "break_down"])
 @pytest.mark.needs_rule("prune_shards")
+@pytest.mark.one_in(2)
 async def test_a_shard_that_is_not_needed(behind_first, first, how):
     getattr(first, how)()
     for sql, expected in share([*WITHOUT_S0.items()], 2, how):
@@ -128,6 +129,7 @@ async def test_partial_answers(behind_first, first, warm):
 
 @pytest.mark.parametrize("partial", [False, True])
 @pytest.mark.parametrize("how", ["stall", "break_down"])
+@pytest.mark.one_in(2)
 async def test_a_plan_moves_off_a_replaceable_shard(behind_first, first, how, partial):
     executor, sql = await behind_first(**NEVER), "SELECT count(*) FROM countries"
     await executor.run(COUNT)

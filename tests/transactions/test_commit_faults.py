@@ -69,6 +69,7 @@ async def recovered(dsns):
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.one_in(3)
 async def test_the_writer_is_killed(servers, step):
     await bank.kill_at(step, servers.dsns)
     assert await recovered(servers.dsns) == (step in DECIDED)
@@ -76,6 +77,7 @@ async def test_the_writer_is_killed(servers, step):
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.one_in(2)
 async def test_the_poolers_link_is_cut(servers, step):
     shard, dsns = STEPS[step].shard, servers.dsns
     async with bank.linked(dsns) as links:
@@ -90,6 +92,7 @@ async def test_the_poolers_link_is_cut(servers, step):
 
 
 @pytest.mark.parametrize(("step", "shard", "early"), FAILOVERS)
+@pytest.mark.one_in(3)
 async def test_a_primary_fails_over(servers, step, shard, early):
     """The standby is promoted before the writer asks again, or after a recovery has reached it."""
     standby, dsns = servers.add_standby(shard), servers.dsns

@@ -203,6 +203,7 @@ def as_member(dsn):
 
 @pytest.mark.parametrize("table", ["none", "granted", "made by the role", "closed"])
 @pytest.mark.parametrize("how", ["settings", "the DSN", "a statement"])
+@pytest.mark.one_in(3)
 async def test_roles(dsns, how, table):
     """The user inherits nothing from the role, which a deferred trigger must still see."""
     scripts = {"granted": TABLE + GRANTS, "closed": TABLE}

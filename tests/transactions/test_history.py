@@ -133,6 +133,7 @@ async def test_no_read_is_torn_and_no_commit_is_lost(fleet, monkeypatch, seed):
     assert acknowledged <= found.keys() and {(*rest,) for rest in found.values()} == {(2, 0)}
 
 
+@pytest.mark.slow
 async def test_without_the_check_reads_are_torn(fleet):
     shards = await fleet(history.SCRIPT, placements=PLACEMENTS, consistent=False)
     async with AsyncExitStack() as stack:

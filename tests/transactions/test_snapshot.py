@@ -114,6 +114,7 @@ async def read_across_a_commit(read, reader, dsns, writers=None):
     "read",
     [plainly, streamed, by_a_node_of_the_users, in_a_transaction, shard_by_shard, for_a_write],
 )
+@pytest.mark.one_in(2)
 async def test_a_read_waits_for_the_rest_of_a_commit(connect, dsns, read):
     assert await read_across_a_commit(read, await connect(dsns, **OPTIONS), dsns) == 300
 

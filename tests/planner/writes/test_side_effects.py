@@ -139,6 +139,7 @@ MISPLACING = {
 
 
 @pytest.mark.parametrize(("script", "sql"), MISPLACING.values(), ids=MISPLACING)
+@pytest.mark.one_in(2)
 async def test_a_write_whose_effects_would_misplace_a_row_is_undone(fleet, script, sql):
     executor = await fleet.start(script, trusted_functions=["f"])
     error = await fleet.refused(executor.run(sql), r'of "[tup]" whose k is \d+ on the shard "s\d"')

@@ -17,6 +17,7 @@ from tests.support.soak import share
 
 
 @pytest.mark.parametrize("first", [0, 1000])
+@pytest.mark.one_in(2)
 async def test_random_writes_leave_what_one_server_would(shop, first):
     await shop.agree(ACCOUNTS)
     for seed in share(range(first, first + 130), 2, first):
