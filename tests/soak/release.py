@@ -22,6 +22,7 @@ def main(commit=RELEASE):
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
         command = [sys.executable, "-m", "pytest", *(TESTS / test for test in PROGRAMS)]
+        command += ["-k", "not test_an_application"]  # which the release does not have
         return subprocess.run(command, env=os.environ | {documents.VARIABLE: folder}).returncode
 
 
