@@ -220,9 +220,8 @@ class Catalog:
             raise NotRead(name, table.unread)
         if not table.relations and table.files is None:
             databases = {self.database(shard) for shard in shards.values()}
-            known = sorted(
-                {n for d in databases for n in d.table_names} | self.options.files.keys()
-            )
+            granted = {name for name, source in self.options.files.items() if source.is_granted}
+            known = sorted({n for d in databases for n in d.table_names} | granted)
             advice = (
                 suggest(qualifiers[0], shards)
                 if qualifiers and name in known

@@ -70,6 +70,7 @@ class Relation:
     has_children: bool  # by inheritance, so its primary key does not cover all its rows
     oid: int = 0
     has_subclass: bool = False  # partitions or children
+    is_a_sequence: bool = False
     has_rules: bool = False  # for INSERT, UPDATE or DELETE
     has_policies: bool = False
     policies: Sequence[tuple[bool, str]] = ()  # whether each is for reads, and its test
@@ -282,6 +283,7 @@ def _relations(
                 oid=row["oid"],
                 has_subclass=row["has_subclass"],
                 has_children=row["has_subclass"] and kind == "r",
+                is_a_sequence=kind == "S",
                 has_rules=row["has_rules"],
                 has_policies=row["has_policies"],
                 policies=row["policies"] or (),

@@ -2,6 +2,7 @@
 
 from asyncexec.catalog import effects, fingerprints, foreign_keys, routines, views, zone_rules
 from asyncexec.catalog.inserts import INSERTS
+from asyncexec.config.reserved_names import OWN_SCHEMA
 from asyncexec.postgres.connect.server_identity import SERVER_IDENTITY
 from asyncexec.sql.facts import Fact
 
@@ -19,7 +20,8 @@ SELECT pg_catalog.json_build_object(
     'row', pg_catalog.to_jsonb(d),
     'search_path', pg_catalog.current_schemas(false),
     'schemas', ARRAY(SELECT nspname FROM pg_catalog.pg_namespace),
-    'table_names', ARRAY(SELECT DISTINCT c.relname {_USERS_TABLES}),
+    'table_names', ARRAY(
+        SELECT DISTINCT c.relname {_USERS_TABLES} AND n.nspname <> '{OWN_SCHEMA}'),
     'twins', ARRAY(
         SELECT relname FROM pg_catalog.pg_class WHERE {fingerprints.RELATION_KINDS} GROUP BY 1
         HAVING count(*) > 1

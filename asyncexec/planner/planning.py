@@ -13,7 +13,7 @@ from asyncexec.nodes.time_argument import TimeArg, time_args_in
 from asyncexec.planner import drift, sequences, tenants
 from asyncexec.planner.bind.binder import bind
 from asyncexec.planner.bind.now_literals import with_one_now
-from asyncexec.planner.checks import collations, hidden_reads
+from asyncexec.planner.checks import collations, hidden_reads, unions
 from asyncexec.planner.checks.functions import check_functions
 from asyncexec.planner.checks.policies import check_policies
 from asyncexec.planner.context import Context
@@ -72,6 +72,7 @@ class Planned(NamedTuple):
     empty_searches: Sequence[str]  # which have no shard that could notice their first tenant
     probes: Probes
     draws: Draws
+    spread_sequences: Collection[str]  # which it reads as tables, with a row for each shard
 
 
 async def make_plan(
@@ -182,6 +183,7 @@ async def make_plan(
         [found.search for found in findings.search_results if not found.names],
         Probes(physical.probes),
         draws,
+        unions.spread_sequences(bound),
     )
 
 

@@ -57,8 +57,9 @@ class FileStore:
     async def look(self, table: str) -> FileSet:
         """As the files are now. It is the same object for as long as they do not change."""
         if table not in self.sources:
+            granted = (name for name, source in self.sources.items() if source.is_granted)
             raise PlanError(
-                f'the option files has no table "{table}"{suggest(table, self.sources)}',
+                f'the option files has no table "{table}"{suggest(table, granted)}',
                 sqlstate="42P01",
             )
         source, known = self.sources[table], self._sets.get(table)

@@ -132,6 +132,10 @@ async def test_each_user_has_its_own_privileges_and_files(fleet, serve, monkeypa
         with pytest.raises(psycopg.Error) as raised:
             await ask(server.dsn, sql, **user)
         assert raised.value.sqlstate == sqlstate, sql
+    for user in (clerk, auditor):
+        with pytest.raises(psycopg.errors.UndefinedTable) as raised:
+            await ask(server.dsn, "TABLE price", **user)
+        assert ("prices" in str(raised.value)) == (user is clerk)
 
 
 @pytest.mark.parametrize(

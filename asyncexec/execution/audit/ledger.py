@@ -217,7 +217,9 @@ class Ledger(NamedTuple):
             else:
                 counts = Counts(*[math.inf] * 3) if entry.held else Counts()
             rewritten = entry.altered and (old is None or old.file != entry.file)
-            reshaped = rewritten or (entry.altered and old is not None and old.shape != entry.shape)
+            # Giving the key's name to another column does not alter the table's own row.
+            may_differ = entry.altered or (complete and bool(entry.ties))
+            reshaped = rewritten or (may_differ and old is not None and old.shape != entry.shape)
             reshaped |= complete and old is None and bool(before.entries) and len(entry.names) > 1
             known = old.unique_indexes if old else ()
             new_indexes = frozenset(entry.unique_indexes if complete else ()).difference(known)

@@ -65,6 +65,16 @@ def check_materialized_views(
                 )
 
 
+def spread_sequences(bound: Bound) -> frozenset[str]:
+    """Those of which the statement reads several shards' rows, and does not ask whose they are."""
+    return frozenset(
+        source.table.name
+        for source in bound.tables
+        if len(source.table.holders) > 1 and SHARD not in source.used and not source.is_implied
+        if all(relation.is_a_sequence for relation in source.table.holders)
+    )
+
+
 def _spans_databases(source: TableSource, shards: Mapping[str, Shard]) -> bool:
     table = source.table
     return source.sharded and len({shards[s].pool for s in (*table.relations, *table.unread)}) > 1

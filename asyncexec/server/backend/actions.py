@@ -25,7 +25,8 @@ _PLANNED = re.compile(
 _SURELY_ONE = re.compile(r"""(?:[^;'"$/-]++|'[^'\\]*+'|"[^"]*+"|\$\d|/(?!\*)|-(?!-))*+[;\s]*+""")
 # Few statements have any of these, and the others are spared a closer look.
 _PERSONAL = re.compile(
-    r"_advisory_|pg_(?:backend_pid|cursors|prepared_st|settings)|current_setting|set_config"
+    r"_advisory_|pg_(?:backend_pid|cursors|prepared_st|settings)|set_config"
+    r"|current_(?:setting|database|catalog)"
 )
 _BINARY, _SCROLL, _NO_SCROLL, _HOLD = 0x1, 0x2, 0x4, 0x20  # of a cursor's options
 

@@ -1,5 +1,6 @@
 """Writes into a query what a PostgreSQL backend knows of itself, and a shard's would get wrong."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -7,10 +8,11 @@ from asyncexec.errors import PlanError
 from asyncexec.server.backend.named import Portals, Statements
 from asyncexec.session.functions.calls import nodes
 from asyncexec.sql import quote
-from asyncexec.sql.parse import parse, raw_statements, tokens
+from asyncexec.sql.parse import Token, parse, raw_statements, tokens
 from asyncexec.sql.tree import Tree, strings
 
 _PID = "pg_backend_pid"
+_DATABASE, _CATALOG = "current_database", "current_catalog"
 _VIEWS = {
     "pg_prepared_statements": "name text, statement text, prepare_time timestamptz, "
     "parameter_types regtype[], from_sql bool, generic_plans int8, custom_plans int8",
@@ -19,31 +21,37 @@ _VIEWS = {
 }
 # In a query of these, the process that is meant is the shard's.
 _SHARDS_PROCESSES = ("pg_stat_", "pg_locks")
+# With these, the database that is meant is the shard's, or else the schema's overlay names it.
+_SHARDS_DATABASES = re.compile(r"\b(?:pg_(?!catalog\b)|information_schema|_shard\b|has_database_)")
 
 
 class OwnState:
-    """The process id, the prepared statements and the cursors of one client."""
+    """The process id, the database's name, the statements and the cursors of one client."""
 
-    def __init__(self, process_id: int, statements: Statements, portals: Portals) -> None:
+    def __init__(
+        self, process_id: int, database: str, statements: Statements, portals: Portals
+    ) -> None:
+        self._database = database
         self._process_id = process_id
         self._statements = statements
         self._portals = portals
 
     def written_into(self, sql: str) -> str:
         lowered = sql.lower()
-        if not any(name in lowered for name in (_PID, *_VIEWS)):
+        if not any(name in lowered for name in (_PID, _DATABASE, _CATALOG, *_VIEWS)):
             return sql
         try:
             parse(sql)
         except PlanError:
             return sql  # planning reports it
         text, words = sql.encode(), tokens(sql)
-        for start, last_word, written in sorted(self._edits(raw_statements(sql)), reverse=True):
+        edits = self._edits(raw_statements(sql), words)
+        for start, last_word, written in sorted(edits, reverse=True):
             end = next(w.end for w in words if w.end > start and last_word in w.text.lower())
             text = text[:start] + written.encode() + text[end:]
         return text.decode()
 
-    def _edits(self, root: list[Tree]) -> Iterator[tuple[int, bytes, str]]:
+    def _edits(self, root: list[Tree], words: Sequence[Token]) -> Iterator[tuple[int, bytes, str]]:
         """Where each starts, the word with which it ends, and what is to stand there."""
         tables = [*nodes(root, "RangeVar")]
         for table in tables:
@@ -52,15 +60,17 @@ class OwnState:
                 rows = self._cursors() if name == "pg_cursors" else self._prepared()
                 alias = "" if "alias" in table else f" AS {name}"
                 yield table["location"], name.encode(), f"({_query_of(name, rows)}){alias}"
-        if any(table["relname"].startswith(_SHARDS_PROCESSES) for table in tables):
-            return
-        in_from = [
-            call for item in nodes(root, "RangeFunction") for call in nodes(item, "FuncCall")
-        ]
-        for call in nodes(root, "FuncCall"):
-            is_built_in = strings(call["funcname"]) in ([_PID], ["pg_catalog", _PID])
-            if is_built_in and "args" not in call and call not in in_from:
-                yield call["location"], b")", f"(SELECT {self._process_id} AS {_PID})"
+        values = {}
+        if not any(table["relname"].startswith(_SHARDS_PROCESSES) for table in tables):
+            values[_PID] = str(self._process_id)
+        names = (word.text.decode().lower().strip('"') for word in words)
+        if tables and not any(map(_SHARDS_DATABASES.match, names)):
+            database = f"{quote.literal(self._database)}::pg_catalog.name"
+            values |= dict.fromkeys((_DATABASE, _CATALOG), database)
+        in_from = {at for item in nodes(root, "RangeFunction") for at, _, _ in _calls(item)}
+        for start, last_word, name in _calls(root):
+            if name in values and start not in in_from:
+                yield start, last_word, f"(SELECT {values[name]} AS {quote.identifier(name)})"
 
     def _prepared(self) -> Iterator[Sequence[object]]:
         for name, one in self._statements.by_name.items():
@@ -74,6 +84,17 @@ class OwnState:
                 scrolls = one.window is not None and one.window.scrolls is not False
                 flags = one.is_held, any(one.formats), scrolls
                 yield name, one.prepared.sql, *flags, _moment(one.made_at)
+
+
+def _calls(root: object) -> Iterator[tuple[int, bytes, str]]:
+    """Those of built-in functions with no arguments: each one's start, last word and name."""
+    for call in nodes(root, "FuncCall"):
+        *schema, name = strings(call["funcname"])
+        if schema in ([], ["pg_catalog"]) and "args" not in call:
+            yield call["location"], b")", name
+    for value in nodes(root, "SQLValueFunction"):
+        if value["op"] == "SVFOP_CURRENT_CATALOG":
+            yield value["location"], _CATALOG.encode(), _CATALOG
 
 
 def _query_of(view: str, rows: Iterable[Sequence[object]]) -> str:

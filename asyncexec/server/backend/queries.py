@@ -19,7 +19,7 @@ from asyncexec.server.backend.notices import expect_statement_triggers
 from asyncexec.server.backend.own_state import OwnState
 from asyncexec.server.backend.settings import APPLICATION, ClientSettings, Only
 from asyncexec.server.backend.transaction import Transaction
-from asyncexec.server.schema import Schema
+from asyncexec.server.schema import Schema, with_furthest_rows
 from asyncexec.session.functions import set_config
 from asyncexec.session.functions.calls import calls_in
 from asyncexec.session.planning import Planning
@@ -101,10 +101,13 @@ class Queries:
         portal, description = await self._bind(query, args, options)
         portal.check = check
         plan = await portal.look_ahead()
+        if (planned := portal.planned) and planned.spread_sequences:
+            if sql := with_furthest_rows(query.sql, planned.spread_sequences):
+                return await self.start(query._replace(sql=sql), args, check, options)
         if session.block is None and await self._needs_a_transaction(portal, query, args):
             self._transaction.begin(self._settings.only)
             return await self.start(query, args, check, options)
-        if (planned := portal.planned) and planned.parsed.writes:
+        if planned and planned.parsed.writes:
             if len(shards := _shards_of(planned)) > 1:
                 await expect_statement_triggers(session.context(), shards[0])
         interrupts = self._interrupts if session.block is None else None

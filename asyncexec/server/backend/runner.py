@@ -60,7 +60,7 @@ class Runner:
         self.transaction = Transaction(session, self.portals, self.notifier, self.interrupts)
         self._schema = Schema(session, database, settings.only)
         self.codec = Codec(session, self._schema.home)
-        own_state = OwnState(process_id, self.statements, self.portals)
+        own_state = OwnState(process_id, database, self.statements, self.portals)
         self.queries = Queries(settings, self.transaction, self._schema, own_state, self.interrupts)
         self.cursors = Cursors(settings, self.portals, self.transaction, self.queries)
         self._stream = stream

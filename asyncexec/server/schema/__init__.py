@@ -7,5 +7,6 @@ here knows of the protocol.
 from asyncexec.server.schema.catalogs.queries import CatalogQuery
 from asyncexec.server.schema.ddl.definitions import Definition
 from asyncexec.server.schema.schema import Schema, recognise
+from asyncexec.server.schema.sequences import with_furthest_rows
 
-__all__ = ["CatalogQuery", "Definition", "Schema", "recognise"]
+__all__ = ["CatalogQuery", "Definition", "Schema", "recognise", "with_furthest_rows"]

@@ -150,6 +150,8 @@ async def test_what_has_no_such_outcome_is_refused(fleet, serve, session):
         await client.execute("ALTER TABLE spread ADD CONSTRAINT new UNIQUE (b)")
     for shard in shop.shards:
         assert await shard.fetchval("SELECT to_regclass('new')") is None
+    with pytest.raises(asyncpg.PostgresError, match="it belongs on"):
+        await client.execute("ALTER TABLE t RENAME k TO old; ALTER TABLE t RENAME b TO k")
 
     # A table that one shard has is changed there, and files can fill a new one.
     await shop.shards[2].execute("CREATE TABLE rare (n int)")

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from asyncexec.server.schema.catalogs.measures import ESTIMATES, LAST_VALUE, SEQUENCE_DATA, SIZES
 from asyncexec.server.schema.catalogs.stand_ins import StandIns
 from asyncexec.server.schema.catalogs.survey import Survey
 from asyncexec.sql.quote import identifier, literal
@@ -35,7 +36,8 @@ _TABLE_ARGUMENTS = {
     "has_any_column_privilege": -2,
     "has_column_privilege": -3,
 }
-FUNCTIONS = {*_TABLE_ARGUMENTS} | {
+OF_A_REGCLASS = {*SIZES, LAST_VALUE}
+FUNCTIONS = {*_TABLE_ARGUMENTS, *OF_A_REGCLASS} | {
     *"""current_database current_schema current_schemas has_database_privilege pg_database_size
     to_regclass pg_get_serial_sequence has_schema_privilege pg_table_is_visible pg_get_viewdef
     pg_get_constraintdef pg_get_indexdef pg_get_expr obj_description col_description""".split()
@@ -50,10 +52,15 @@ class Overlay:
         self._database = database
         stand_ins = StandIns(survey)
         self._rows, self._facts = stand_ins.rows, stand_ins.facts
+        oids = {**survey.measures.oids, **stand_ins.relations}
+        for kind, values in survey.measures.values.items():
+            self._facts[kind] = {str(oids[name]): values[name] for name in values if name in oids}
 
     def catalog(self, name: str, columns: Sequence[str], used: Collection[str]) -> str | None:
         """A query with a catalog's `columns`, and those of its system columns that are `used`."""
         changed, conditions = self._changes(name)
+        for column in ESTIMATES.keys() & self._facts.keys() if name == "pg_class" else ():
+            changed[column] = self._unless(column, "oid", f"({{}})::{ESTIMATES[column]}", column)
         if not (changed or conditions or self._rows.get(name)):
             return None
         system = [column for column in _SYSTEM_COLUMNS if column in used]
@@ -86,10 +93,15 @@ class Overlay:
                 return f"CAST({first} || {path} AS pg_catalog.name[])"
             case ("has_database_privilege", [*_, it, _]) | ("pg_database_size", [it]):
                 real = ", ".join(literal(survey.database) if arg is it else arg for arg in args)
-                return (
-                    f"CASE WHEN ({it})::text = {literal(self._database)} "
-                    f"THEN pg_catalog.{name}({real}) ELSE {original} END"
-                )
+                real = f"pg_catalog.{name}({real})"
+                if name == "pg_database_size" and (size := survey.measures.database_size):
+                    real = f"{size}::pg_catalog.int8"
+                is_ours = f"({it})::text = {literal(self._database)}"
+                return f"CASE WHEN {is_ours} THEN {real} ELSE {original} END"
+            case _, [relation] | [relation, "'main'"] if name in SIZES:
+                return self._unless(name, _oid_of(relation), "({})::int8", original)
+            case "pg_sequence_last_value", [relation]:
+                return self._unless(name, _oid_of(relation), "(({})::jsonb ->> 2)::int8", original)
             case "to_regclass", [text]:
                 real = f"pg_catalog.to_regclass({self._unqualified(text)})"
                 return self._unless("oid", text, _AS_REGCLASS, real)
@@ -125,6 +137,13 @@ class Overlay:
             held = f"({args[-1]}) ~* ({{}})"
             return self._unless("privileges", table, held, original)
         return None
+
+    def sequence_data(self, relation: str) -> str | None:
+        """A query for the row of `pg_get_sequence_data`."""
+        if SEQUENCE_DATA not in self._facts:
+            return None
+        found = f"{_json(self._facts[SEQUENCE_DATA])}::jsonb -> {_oid_of(relation)}::text"
+        return f"SELECT ({found} ->> 2)::int8 AS last_value, ({found} ->> 1)::bool AS is_called"
 
     def relation_named(self, text: str) -> str:
         """The text that the home database reads as the regclass which the client means."""
@@ -210,6 +229,10 @@ class Overlay:
 
 def _among(column: str, oids: Iterable[int]) -> str:
     return f"{column} = ANY ('{{{','.join(map(str, oids))}}}'::pg_catalog.oid[])"
+
+
+def _oid_of(relation: str) -> str:
+    return f"({relation})::pg_catalog.regclass::pg_catalog.oid"
 
 
 def _json(value: object) -> str:

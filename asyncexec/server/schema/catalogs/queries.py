@@ -44,20 +44,22 @@ _CATALOG_FUNCTIONS = re.compile(
     r"pg_get_\w+|to_reg\w+|has_\w+_privilege|pg_\w+_is_(?:visible|updatable)|pg_has_role"
     r"|format_type|(?:obj|col|shobj)_description|pg_(?:describe|identify)_object"
     r"|pg_(?:relation|table|total_relation|indexes|database)_size|pg_partition_\w+"
-    r"|current_database|current_schemas?"
+    r"|pg_sequence_last_value|current_database|current_schemas?"
 )
 _CATALOG_VALUES = ("SVFOP_CURRENT_CATALOG", "SVFOP_CURRENT_SCHEMA")
 _OID_TYPES = re.compile(r"reg(?:class|type|proc|procedure|oper|operator|namespace|role|collation)")
 # These change something, or read the rows of tables, so the planner has to see them.
 _NOT_AT_HOME = re.compile(
     r"(?:next|set|curr|last)val|set_config|pg_(?:try_)?advisory_\w+|pg_notify|\w+_to_xml\w*"
-    r"|ts_stat|pg_(?:cancel|terminate)_backend|pg_sequence_last_value"
+    r"|ts_stat|pg_(?:cancel|terminate)_backend"
 )
 # Those that drivers read as they connect, or meet a new type.
 _NOT_OF_TABLES = frozenset(
     "pg_type pg_enum pg_range pg_proc pg_settings pg_database pg_roles pg_extension".split()
 )
-_NAMES_A_TABLE = re.compile(r"regclass|_privilege|_description|pg_get_|pg_table_", re.IGNORECASE)
+_NAMES_A_TABLE = re.compile(
+    r"regclass|_privilege|_description|pg_get_|pg_table_|_size|pg_sequence_", re.IGNORECASE
+)
 _CHANGES = frozenset({"InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "LockingClause"})
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from asyncexec.server.schema.catalogs.overlay import FUNCTIONS, Overlay
+from asyncexec.server.schema.catalogs.measures import SEQUENCE_DATA
+from asyncexec.server.schema.catalogs.overlay import FUNCTIONS, OF_A_REGCLASS, Overlay
 from asyncexec.server.schema.catalogs.queries import system_name
 from asyncexec.server.schema.catalogs.system import Name, SystemRelation
 from asyncexec.sql.deparse import Holes, deparse
 from asyncexec.sql.names import target_name
+from asyncexec.sql.parse import parse
 from asyncexec.sql.quote import identifier
 from asyncexec.sql.relations import table_references
 from asyncexec.sql.tree import Tree, column, select, strings, target, transform, unwrap, walk
@@ -17,6 +19,7 @@ _VALUE_FUNCTIONS = {
     "SVFOP_CURRENT_CATALOG": "current_database",
     "SVFOP_CURRENT_SCHEMA": "current_schema",
 }
+_REGCLASS = {"names": [{"String": {"sval": "regclass"}}], "typemod": -1}
 _GIVE_TEXT = frozenset({"format", "concat", "concat_ws", "quote_ident", "text", "varchar"})
 
 
@@ -89,7 +92,10 @@ class _Statement:
         *schema, name = strings(fields["funcname"])
         if schema not in ([], ["pg_catalog"]) or name not in FUNCTIONS:
             return None
-        args = transform(fields.get("args", []), self._replace)
+        args = fields.get("args", [])
+        if name in OF_A_REGCLASS and args:  # it may name a table that the home lacks
+            args = [{"TypeCast": {"arg": args[0], "typeName": _REGCLASS}}, *args[1:]]
+        args = transform(args, self._replace)
         if name == "pg_get_expr":
             is_text = self._overlay.prints_defaults and args and _column_name(args[0]) == "adbin"
             return args[0] if is_text else None
@@ -104,10 +110,15 @@ class _Statement:
             return None
         call = fields["functions"][0]["List"]["items"][0]
         value, name = transform(call, self._replace), target_name({"val": call})
-        if "ColumnRef" not in value or name is None:
+        alias, args = fields.get("alias", {"aliasname": name}), unwrap(call)[1].get("args", [])
+        if name == SEQUENCE_DATA and len(args) == 1:
+            if (sql := self._overlay.sequence_data(self._expression(args[0]))) is None:
+                return None
+            [query] = parse(sql, generated=True)
+        elif "ColumnRef" in value and name is not None:
+            query = {"SelectStmt": select(targetList=[target(value, alias["aliasname"])])}
+        else:
             return None
-        alias = fields.get("alias", {"aliasname": name})
-        query = {"SelectStmt": select(targetList=[target(value, alias["aliasname"])])}
         return {"RangeSubselect": {"lateral": True, "subquery": query, "alias": alias}}
 
     def _regclass(self, fields: Tree) -> Tree | None:

@@ -12,10 +12,11 @@ from asyncexec.sql import quote
 # Far above what a server is likely to have given out, and still within an int4.
 _FIRST_OID, _OIDS = 7 << 28, 1 << 28
 _FIRST_UNSTABLE_OID = 10_000  # those below it mean the same in every database
-_PG_CLASS, _TEXT = 1259, 25
+_PG_CLASS = 1259
+_AS_TEXT = {"atttypid": 25, "atttypmod": -1, "attlen": -1, "attstorage": "x"}
 # What a stand-in has no rows for.
 _LEFT_OUT = dict.fromkeys(
-    "relhasrules relhastriggers relhassubclass relrowsecurity relforcerowsecurity".split(), False
+    "relhasrules relhassubclass relrowsecurity relforcerowsecurity".split(), False
 ) | dict.fromkeys("reltype reloftype reltablespace reltoastrelid relrewrite".split(), 0)
 
 
@@ -28,6 +29,7 @@ class StandIns:
     def __init__(self, survey: Survey) -> None:
         self.rows: defaultdict[str, list[Row]] = defaultdict(list)
         self.facts: defaultdict[str, dict[str, object]] = defaultdict(dict)
+        self.relations: dict[tuple[str, str], int] = {}
         self._survey = survey
         self._oids: dict[tuple[str, ...], int] = {}
         self._taken: set[int] = set()
@@ -81,9 +83,12 @@ class StandIns:
             self.rows["pg_namespace"].append(
                 {"oid": own, "nspname": table.schema, "nspowner": roles[""]}
             )
+        self.relations[table.schema, row["relname"]] = oid
         place = {"oid": oid, "relnamespace": self._schemas[table.schema], "relfilenode": oid}
         owner = {"relowner": roles.get(table.owner, roles[""])}
-        self.rows["pg_class"].append(row | _LEFT_OUT | place | owner)
+        # psql and pg_dump look for foreign keys only where there are triggers.
+        refers = row is table.relation and any(k["contype"] == "f" for k in table.constraints)
+        self.rows["pg_class"].append(row | _LEFT_OUT | place | owner | {"relhastriggers": refers})
         self.facts["visible"][str(oid)] = is_visible = table.schema in self._survey.path
         path = [table.schema, row["relname"]][is_visible:]
         self.facts["name"][str(oid)] = ".".join(map(quote.identifier, path))
@@ -91,10 +96,10 @@ class StandIns:
 
     def _add_column(self, table: AbsentTable, oid: int, column: Row) -> None:
         number, row = column["attnum"], column | {"attrelid": oid, "atthasmissing": False}
-        if type_oid := self._survey.type_oids.get(column["type"]):
-            row["atttypid"] = type_oid
+        if own_type := self._survey.types.get(column["type"]):
+            row = own_type | row | {"atttypid": own_type["atttypid"]}
         else:
-            row |= {"atttypid": _TEXT, "atttypmod": -1}
+            row |= _AS_TEXT
         if int(row["attcollation"]) >= _FIRST_UNSTABLE_OID:
             row["attcollation"] = DEFAULT_COLLATION
         self.rows["pg_attribute"].append(row)

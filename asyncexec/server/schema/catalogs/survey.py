@@ -14,9 +14,11 @@ from asyncexec.postgres.pool.pool import Pool
 from asyncexec.runtime.tasks import together
 from asyncexec.server.schema.catalogs.absent import (
     AbsentTable,
+    Row,
     describe_absent_tables,
     file_table,
 )
+from asyncexec.server.schema.catalogs.measures import Measures, measure
 from asyncexec.server.schema.catalogs.queries import CatalogQuery
 from asyncexec.server.schema.tenants import is_a_tenants_schema, merges_tenants, shards_of
 from asyncexec.session.context import StatementContext
@@ -43,15 +45,16 @@ SELECT pg_catalog.json_build_array(
             WHERE proname = ANY ($2::text[]::name[]) AND oid >= 16384 AND provolatile <> 'i'
               AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend
                               WHERE (classid, objid, deptype) = (p.tableoid, p.oid, 'e'))))"""
-# The OIDs of the types $1 and of the roles $2. The empty name stands for the user.
+# The types $1, and the OIDs of the roles $2. The empty name stands for the user.
 _OIDS = """
 SELECT pg_catalog.json_build_array(
-    (SELECT pg_catalog.json_object_agg(name, coalesce(
+    (SELECT pg_catalog.json_object_agg(name, pg_catalog.json_build_object(
+        'atttypid', t.oid::int8, 'attlen', typlen, 'attstorage', typstorage))
+     FROM pg_catalog.unnest($1::text[]) AS name JOIN pg_catalog.pg_type t ON t.oid = coalesce(
         (SELECT oid FROM pg_catalog.pg_type
          WHERE typname = (pg_catalog.parse_ident(name, false))[2]::name AND name =
              typnamespace::pg_catalog.regnamespace || '.' || pg_catalog.quote_ident(typname)),
-        CASE WHEN name !~ '[.]' THEN pg_catalog.to_regtype(name) END)::int8)
-     FROM pg_catalog.unnest($1::text[]) AS name),
+        CASE WHEN name !~ '[.]' THEN pg_catalog.to_regtype(name) END)),
     (SELECT pg_catalog.json_object_agg(name, oid::int8) FROM pg_catalog.unnest($2::text[]) AS name
      JOIN pg_catalog.pg_roles ON rolname = coalesce(nullif(name, ''), CURRENT_USER)))"""
 
@@ -68,8 +71,9 @@ class Survey(NamedTuple):
     has_own_tables: bool  # False if the client has left all the database's shards
     tables: Mapping[tuple[str, str], int]  # its own, by the names that are shown
     absent: Sequence[AbsentTable]
-    type_oids: Mapping[str, int | None]  # of those tables' columns
+    types: Mapping[str, Row]  # of those tables' columns, as the fields of pg_attribute
     role_oids: Mapping[str, int]  # of their owners
+    measures: Measures
 
 
 class _Answer(NamedTuple):
@@ -140,6 +144,7 @@ async def survey(context: StatementContext, home: Shard, query: CatalogQuery) ->
         shown,
         types or {},
         roles,
+        Measures() if view == [host] else await measure(context, host, view, query),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from asyncexec.catalog.ancestry import is_anchored, references
-from asyncexec.errors import UnsupportedError
+from asyncexec.errors import Error, UnsupportedError
 from asyncexec.planner.tenants import are_kept_apart
 from asyncexec.planner.unplaced import is_unplaced, other_shard_with_rows
 from asyncexec.server.schema.ddl.definitions import Definition
@@ -57,10 +57,7 @@ async def check_foreign_keys(
     context: StatementContext, definition: Definition, targets: Targets
 ) -> None:
     """A shard looks for a row's parent among its own rows, so those must be able to lie there."""
-    keys = [fields for _, fields in walk(definition.fields) if "pktable" in fields]
-    options = context.options
-    parents = {key["pktable"]["relname"] for key in keys}
-    parents -= {name.rpartition(".")[2] for name in options.replicated}
+    parents = _spread_parents(context, definition)
     if not parents or len(targets.shards) < 2:
         return
     if not (catalog := context.planner.catalog).declared_names or are_kept_apart(catalog):
@@ -77,6 +74,22 @@ async def check_foreign_keys(
             if is_unplaced(catalog, parent):
                 if not await other_shard_with_rows(catalog, parent, context.settings):
                     raise _no_parent_there(name, "spread over the shards", parent.name)
+
+
+def advise_on_parents(context: StatementContext, definition: Definition, error: Error) -> None:
+    """For a foreign key that some rows already break, on their own shard at least."""
+    if error.sqlstate == "23503" and _spread_parents(context, definition) and not error.hint:
+        error.hint = (
+            "The parent may be on another shard, and a new foreign key moves no rows. "
+            "Add the key before the rows, or place the table as its parent is."
+        )
+
+
+def _spread_parents(context: StatementContext, definition: Definition) -> set[str]:
+    """The tables to which it adds foreign keys, except for replicated ones."""
+    keys = (fields for _, fields in walk(definition.fields) if "pktable" in fields)
+    replicated = {name.rpartition(".")[2] for name in context.options.replicated}
+    return {key["pktable"]["relname"] for key in keys} - replicated
 
 
 def _no_parent_there(child: str, how: str, parent: str) -> UnsupportedError:

@@ -26,6 +26,12 @@ class Subject(NamedTuple):
     schema: str | None
     name: str
 
+    @property
+    def spellings(self) -> set[str]:
+        """By which the configuration may name it."""
+        full = f"{self.schema or 'public'}.{self.name}"
+        return {full, self.name} if self.schema in (None, "public") else {full}
+
 
 class Definition(NamedTuple):
     """A statement that the shards run as it is."""

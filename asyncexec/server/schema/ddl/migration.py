@@ -24,6 +24,7 @@ from asyncexec.server.schema.ddl import checks
 from asyncexec.server.schema.ddl.code import targets_of_code
 from asyncexec.server.schema.ddl.create_as import empty_table, filling
 from asyncexec.server.schema.ddl.definitions import Definition
+from asyncexec.server.schema.ddl.locks import without_files
 from asyncexec.server.schema.ddl.targets import Fleet, Targets
 from asyncexec.server.schema.ddl.unique_keys import NewKeys
 from asyncexec.server.schema.tenants import shards_of
@@ -115,6 +116,10 @@ class Migration:
         async with in_time(context := self._context):
             shards = await shards_of(context, since=monotonic())
             fleet = await Fleet.read(context, shards, definition.subjects)
+            if definition.kind == "LockStmt":
+                if (rest := without_files(context, definition, fleet)) is None:
+                    return "LOCK TABLE"
+                definition = rest
             targets = fleet.targets(definition)
             if definition.kind in ("DoStmt", "CallStmt"):
                 targets = await targets_of_code(context, definition, fleet, targets)
@@ -126,7 +131,12 @@ class Migration:
         if definition.kind == "LockStmt" and len(targets.shards) > 1:
             # Those who want the same lock queue at the first shard, and so cannot deadlock.
             await self._execute(targets._replace(shards=targets.shards[:1]), args)
-        tags = await self._execute(targets, args)
+        try:
+            tags = await self._execute(targets, args)
+        except Error as error:
+            if len(targets.shards) > 1 and context.options.placements:
+                checks.advise_on_parents(context, definition, error)
+            raise
         if keys is not None:
             await self._check_keys(keys, targets)
         async with in_time(context):

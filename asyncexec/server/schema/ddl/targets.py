@@ -120,6 +120,9 @@ class Fleet:
         shards = self.one_for_each(Extent.DATABASE if shared else Extent.SHARD, shards)
         return Targets(sql, shards, shared, any(place.exists for place in found))
 
+    def has(self, subject: Subject, definition: Definition) -> bool:
+        return self._place(subject, definition).exists
+
     def _place(self, subject: Subject, definition: Definition) -> Targets:
         """All the shards that have one subject, or are to have it."""
         name, schema = subject.name, subject.schema
@@ -149,7 +152,7 @@ class Fleet:
         self, subject: Subject, holders: Sequence[Shard], *, creates: bool
     ) -> list[Shard]:
         """A shard that should have a table and lacks it must fail the statement."""
-        shards, names = self._context.shards, _spellings(subject)
+        shards, names = self._context.shards, subject.spellings
         if creates:
             return [*self._shards]
         placed = (p for p in shards.options.placements if not names.isdisjoint(p.keys))
@@ -164,7 +167,7 @@ class Fleet:
 
     def _is_declared(self, subject: Subject) -> bool:
         declared = self._context.planner.catalog.declared_names
-        return subject.catalog == "pg_class" and not _spellings(subject).isdisjoint(declared)
+        return subject.catalog == "pg_class" and not subject.spellings.isdisjoint(declared)
 
     def _own_path(self, shard: Shard) -> Sequence[str]:
         return [shard.schema] if shard.schema else self._databases[shard.name].path
@@ -198,12 +201,6 @@ class Fleet:
                     sqlstate="0A000",
                     hint="Name the objects, or the tenants' schemas.",
                 )
-
-
-def _spellings(subject: Subject) -> set[str]:
-    """By which the configuration may name it."""
-    full = f"{subject.schema or 'public'}.{subject.name}"
-    return {full, subject.name} if subject.schema in (None, "public") else {full}
 
 
 def _check_together(places: Sequence[Targets], shards: Sequence[Shard], *, drops: bool) -> None:
