@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from operator import attrgetter
-from time import perf_counter
 from typing import NamedTuple
 
 from asyncexec.postgres import deferred
+from asyncexec.postgres.canceller import Canceller
 from asyncexec.postgres.commands import (
     ASK_PID,
     ASK_XID,
@@ -37,11 +36,6 @@ from asyncexec.postgres.replay import Replay, Replayer, Savepoint
 from asyncexec.runtime.tasks import Signal, Tasks
 
 _SINK = attrgetter("sink")
-
-# A cancel needs a new connection, so a statement that is about to end by itself is left to.
-_GRACE_SECONDS = 0.005
-_GRACE_ROUND_TRIPS = 2
-_MAX_CANCEL_INTERVAL_SECONDS = 0.25
 
 
 class Ending(NamedTuple):
@@ -95,7 +89,6 @@ class LocalTransaction:
         self.connection = connection
         self.shared = shared
         self._writable = mode.writable
-        self._tasks = tasks
         self._on_quiet = on_quiet
         self.held_back = self.failures = 0
         self.was_idle = False  # its connection had been used before
@@ -121,9 +114,7 @@ class LocalTransaction:
         self._beginning: PipelinedRequest | None = None
         self._reset: Sequence[bytes] = RESET
         self._requests: list[PipelinedRequest] = []
-        self._abandoned: set[PipelinedRequest] = set()
-        self._grace_timer: asyncio.TimerHandle | None = None
-        self._interruption: asyncio.Task[None] | None = None
+        self._canceller = Canceller(connection, self._requests, tasks)
         self._failed_meanwhile = False
         self._resumed = Signal()
         self._queue: asyncio.Lock | None = None
@@ -131,7 +122,7 @@ class LocalTransaction:
     @property
     def quiet(self) -> bool:
         """No statement is running, and no cancel is on its way."""
-        return not self._requests and self._interruption is None
+        return not self._requests and self._canceller.task is None
 
     @property
     def is_writable(self) -> bool:
@@ -237,7 +228,7 @@ class LocalTransaction:
 
     async def settle(self) -> None:
         """Return once the abandoned requests have ended, so that `effects` counts them."""
-        while self._abandoned:
+        while self._canceller.abandoned:
             await self.connection.wire.progressed.wait()
 
     @property
@@ -245,7 +236,9 @@ class LocalTransaction:
         return self._replayer is not None and self._replayer.is_behind and not self._aborted
 
     def _must_wait(self, repeatable: bool) -> bool:
-        return bool(self._interruption or (self._requests and (self._is_behind or not repeatable)))
+        return bool(
+            self._canceller.task or (self._requests and (self._is_behind or not repeatable))
+        )
 
     async def _wait_behind_the_others(self) -> None:
         self.held_back += 1
@@ -334,7 +327,7 @@ class LocalTransaction:
     def abandon(self, request: PipelinedRequest) -> None:
         if not request.finished:
             request.ignored = True
-            self._abandoned.add(request)
+            self._canceller.abandoned.add(request)
             self.connection.wire.throttle()
             self._watch()
 
@@ -373,8 +366,8 @@ class LocalTransaction:
 
     def give_up(self) -> None:
         """Drop the connection, whose state is unknown."""
-        if self._interruption is not None:
-            self._interruption.cancel()
+        if self._canceller.task is not None:
+            self._canceller.task.cancel()
         self.connection.backend.close("the server did not stop a statement in time")
 
     def _send(self, steps: Sequence[Step]) -> PipelinedRequest:
@@ -385,7 +378,7 @@ class LocalTransaction:
 
     def _request_done(self, request: PipelinedRequest) -> None:
         self._requests.remove(request)
-        self._abandoned.discard(request)
+        self._canceller.abandoned.discard(request)
         if request.error is not None or request.lost is not None:
             self._last_error = request.error.fields.get("M", "") if request.error else ""
         if self._locks is not None:
@@ -404,7 +397,7 @@ class LocalTransaction:
             if self._replayer is not None:
                 self._replayer.forget()
         elif request.error is not None and not request.doomed and request.lost is None:
-            if self._interruption is None:
+            if self._canceller.task is None:
                 self._recover()
             else:
                 self._failed_meanwhile = True
@@ -451,42 +444,16 @@ class LocalTransaction:
         return request
 
     def _watch(self) -> None:
-        """Cancel the running statement if nobody wants it, once it has had its grace."""
-        if self._grace_timer is not None:
-            self._grace_timer.cancel()
-            self._grace_timer = None
+        self._canceller.watch(self._cancelled)
         if self.quiet:
             self._on_quiet()
-        elif self._interruption is None and self._requests[0] in self._abandoned:
-            wire = self.connection.wire
-            grace = _GRACE_SECONDS + _GRACE_ROUND_TRIPS * wire.round_trip_seconds
-            remaining = self._requests[0].started_at + grace - perf_counter()
-            if remaining > 0.001:
-                self._grace_timer = asyncio.get_running_loop().call_later(remaining, self._watch)
-                return
-            # The cancel may strike any request in the queue, so none of their rows can count.
-            for request in self._requests:
-                request.ignored = True
-            self._interruption = self._tasks.spawn(self._interrupt(grace), "cancel")
-            self._interruption.add_done_callback(self._interrupted)
 
-    async def _interrupt(self, interval: float) -> None:
-        # A cancel that arrives before its statement is lost, so repeat it.
-        while self._requests:
-            await self.connection.backend.cancel()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(interval):
-                    while self._requests:
-                        await self.connection.wire.progressed.wait()
-            interval = max(interval, min(2 * interval, _MAX_CANCEL_INTERVAL_SECONDS))
-
-    def _interrupted(self, task: asyncio.Task[None]) -> None:
-        if task.cancelled() or task.exception() is not None:
-            # The cancel might still arrive, and strike some other statement.
+    def _cancelled(self, may_still_strike: bool) -> None:
+        if may_still_strike:
             self.connection.backend.close("a statement could not be cancelled")
         elif self._failed_meanwhile:
             self._recover()
-        self._interruption = None
+        self._canceller.task = None
         self._failed_meanwhile = False
         self._resumed.notify()
         self._watch()

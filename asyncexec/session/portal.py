@@ -37,10 +37,10 @@ from asyncexec.runtime.stats import QueryStats
 from asyncexec.session import crossing_keys, stream_transaction
 from asyncexec.session.auditing import audited
 from asyncexec.session.each.runner import Each
+from asyncexec.session.follow_up import follow_up
 from asyncexec.session.planning import Planning
 from asyncexec.session.restating import restate
 from asyncexec.session.statement_log import StatementLog
-from asyncexec.topology.health import ReplaceableShard
 from asyncexec.values import types
 from asyncexec.values.batch import Batch
 from asyncexec.values.feed import Feed
@@ -399,24 +399,9 @@ class Portal:
             )
         self._wrote = calls or (query.writes and writes)
         self._repeatable = query.repeatable
-        if planned and (probes := planned.probes).by_node:
-            root = query.root
-            query.on_end(lambda error: None if error else probes.learn(root))
-        if context.drawn and planned and planned.draws.reach:
-            context.drawn.expect(planned.draws.reach)
-        if planned and planned.draws.sets_one:
-            query.on_end(lambda _: context.planner.refresh())
-        if planned and planned.watched and block is None:
-            self._watch_for_silence(query, planned.watched)
+        if planned:
+            follow_up(query, planned, context)
         return query
-
-    def _watch_for_silence(self, query: Query, shards: Sequence[ReplaceableShard]) -> None:
-        def give_up(silence: Error) -> None:
-            if query.columns is None:  # else rows may have been read, and it cannot start again
-                query.abort(silence)
-
-        for watch in self._context.shards.health.watch(shards, give_up):
-            query.on_end(watch.end)
 
     def _new_query(
         self, plan: Node, partial: bool, first_row_only: bool = False, streams: bool = False
