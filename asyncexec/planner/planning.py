@@ -40,6 +40,7 @@ from asyncexec.planner.statements import Parsed
 from asyncexec.planner.switches import Feature
 from asyncexec.planner.workers.split import Partitions, split
 from asyncexec.planner.writes import refusals
+from asyncexec.planner.writes.beside_a_row import beside_its_anchor
 from asyncexec.planner.writes.replicated import called_on_every_copy
 from asyncexec.planner.writes.statement import plan_statement
 from asyncexec.postgres.metadata_query import Description, Origin
@@ -210,6 +211,8 @@ async def _plan(
     writes, optimizer = writes_in(block), _optimizer(context)
     if context.bound.copies:
         subplan = called_on_every_copy(context, block)
+    elif context.bound.anchor:
+        subplan = beside_its_anchor(context, block, context.bound.anchor)
     else:
         subplan = await (plan_statement(block, optimizer) if writes else optimizer.plan(block))
     physical = PhysicalPlanner(context, ScanFactory(context, assumptions), BUILDERS)

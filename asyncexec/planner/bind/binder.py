@@ -10,6 +10,7 @@ from asyncexec.catalog.catalog import Catalog, Table
 from asyncexec.planner import tenants
 from asyncexec.planner.bind.calls import Calls
 from asyncexec.planner.bind.footprints import Footprints
+from asyncexec.planner.bind.keyed_writers import find_anchor
 from asyncexec.planner.bind.links import link_tables
 from asyncexec.planner.bind.queries import Binder
 from asyncexec.planner.bind.tables import TableLookup
@@ -65,6 +66,8 @@ def bind(
     if caller is None and _runs_on_every_copy(bound) and not tenants.are_kept_apart(catalog):
         table = bound.reached.copies_written[0]
         bound.copies = lookup.source(table, {"inh": True}, table.name, Level())
+    if moves_calls:
+        find_anchor(catalog, bound, lookup, footprints)
     if catalog.options.isolated == "joins":
         isolate_joins(catalog, bound, pruned=hosts is not None)
     _rename_namesakes(bound.block)

@@ -59,6 +59,7 @@ class Bound:
     obstacles: dict[str, str] = field(default_factory=dict)  # why these cannot run on any shard
     concerns: dict[str, str] = field(default_factory=dict)  # each function's `concern_of_all`
     copies: TableSource | None = None  # its functions write this, so each copy runs the statement
+    anchor: Block | None = None  # gives the shard on which its functions must run
     reached: Reached = field(default_factory=Reached)
     names_one_shard: bool = False  # so that shard's own answer is what was asked for
     unknown_function: bool = False  # it may be newer than the catalog

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +37,18 @@ class Conditional(Derived):
     """Its input runs only if `test` gives a row."""
 
     test: Subplan
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Switched(Subplan):
+    """The one for the shard that `test` names, or else the first."""
+
+    test: Subplan
+    by_shard: Mapping[str, Subplan]
+
+    @property
+    def inputs(self) -> Sequence[Subplan]:
+        return self.test, *self.by_shard.values()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

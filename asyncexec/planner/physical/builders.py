@@ -15,6 +15,7 @@ from asyncexec.planner.logical.step_subplans import (
     Paired,
     Stepwise,
     Strayed,
+    Switched,
     Translated,
 )
 from asyncexec.planner.logical.subplans import (
@@ -81,6 +82,7 @@ BUILDERS: Mapping[type[Subplan], Callable[[PhysicalPlanner, Any], Node]] = {
     FirstLocked: writes.build_first_locked,
     Stepwise: steps.build_stepwise,
     Conditional: steps.build_conditional,
+    Switched: steps.build_switched,
     Forbidden: steps.build_forbidden,
     Translated: steps.build_translated,
     Strayed: steps.build_strayed,

@@ -10,6 +10,7 @@ from asyncexec.nodes.writes.only_if import OnlyIf
 from asyncexec.nodes.writes.routed import Routed
 from asyncexec.nodes.writes.side_by_side import SideBySide
 from asyncexec.nodes.writes.strays import Strays
+from asyncexec.nodes.writes.switch import Switch
 from asyncexec.nodes.writes.translate import Translate
 from asyncexec.planner.logical.plan import Subplan
 from asyncexec.planner.logical.step_subplans import (
@@ -21,6 +22,7 @@ from asyncexec.planner.logical.step_subplans import (
     Paired,
     Stepwise,
     Strayed,
+    Switched,
     Translated,
 )
 from asyncexec.planner.physical.planner import PhysicalPlanner
@@ -42,6 +44,11 @@ def build_stepwise(planner: PhysicalPlanner, stepwise: Stepwise) -> Node:
 
 def build_conditional(planner: PhysicalPlanner, conditional: Conditional) -> Node:
     return OnlyIf(planner.build(conditional.test), planner.build(conditional.input))
+
+
+def build_switched(planner: PhysicalPlanner, switched: Switched) -> Node:
+    children = {shard: planner.build(own) for shard, own in switched.by_shard.items()}
+    return Switch(planner.build(switched.test), children)
 
 
 def build_forbidden(planner: PhysicalPlanner, forbidden: Forbidden) -> Node:

@@ -90,6 +90,17 @@ async def test_a_function_writes_every_copy_and_shares_the_executors_locks(shop)
             assert tuple(await other.fetchrow("SELECT claim(1), claim(2)")) == (False, True)
 
 
+async def test_a_function_that_writes_by_a_primary_key_runs_beside_that_row(shop):
+    await shop.migrate("""
+        CREATE FUNCTION tip(int) RETURNS numeric LANGUAGE sql
+        AS 'UPDATE orders SET total = total + 1 WHERE id = $1 RETURNING total'""")
+    for key in (1, 2, 3, -1):
+        assert await shop.agree("SELECT tip($1)", key)
+    with pytest.raises(asyncexec.UnsupportedError, match="tip"):
+        await shop.executor.run("SELECT tip(1), tip(2)")
+    await shop.assert_same_rows("orders")
+
+
 async def test_a_function_that_fails_without_its_rows_is_not_tried_on_other_shards(shop):
     for key in (4, 5):
         for sql in (
