@@ -63,10 +63,11 @@ def bind(
         if source.is_implied:  # its function runs there, wherever its rows lie
             source.table = replace(source.table, unread=[*shards])
     bound.locks = contains(bound.block, Lock)
-    if caller is None and _runs_on_every_copy(bound) and not tenants.are_kept_apart(catalog):
+    may_write = caller is None and catalog.options.writable and not tenants.are_kept_apart(catalog)
+    if may_write and _runs_on_every_copy(bound):
         table = bound.reached.copies_written[0]
         bound.copies = lookup.source(table, {"inh": True}, table.name, Level())
-    if moves_calls:
+    if may_write and moves_calls:
         find_anchor(catalog, bound, lookup, footprints)
     if catalog.options.isolated == "joins":
         isolate_joins(catalog, bound, pruned=hosts is not None)

@@ -30,11 +30,11 @@ LEFT JOIN pg_catalog.pg_type e ON e.oid = t.typelem AND e.typarray = t.oid
 """
 # The statement is neither run nor planned, since the server sees first that no row of it is wanted.
 # Planning would call its stable functions. The catalogs are read as JSON because their columns are
-# named differently in each version.
+# named differently in each version. Each OFFSET keeps a subquery from being merged.
 _COLLATIONS = """
 SELECT k.position, k.name, pg_catalog.to_jsonb(c), pg_catalog.to_jsonb(d)
 FROM (SELECT) AS nothing LEFT JOIN (SELECT * FROM (SELECT * FROM ({sql}
-) AS q({columns}) OFFSET 0) AS q WHERE false) AS q ON false
+) AS q({columns}) OFFSET 0) AS q WHERE false OFFSET 0) AS q ON false
 CROSS JOIN LATERAL (VALUES {values}) AS k(position, name)
 JOIN pg_catalog.pg_collation c ON c.oid = pg_catalog.to_regcollation(k.name)
 JOIN pg_catalog.pg_database d ON d.datname = pg_catalog.current_database()
