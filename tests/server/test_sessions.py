@@ -248,6 +248,19 @@ async def test_a_held_cursor_keeps_a_file_and_no_connection(connect, serve, clie
 
 
 @pytest.mark.clients
+async def test_the_oldest_of_many_cursors_goes_to_its_file(connect, serve, client):
+    one = await client(await serve(await connect(memory_limit="4MB")))
+    async with one.transaction():
+        rows = "SELECT generate_series(1, 3000), repeat('x', 1000)"
+        cursors = [await one.cursor(rows) for _ in range(6)]
+        assert [(await cursor.fetchrow())[0] for cursor in cursors] == [1] * 6
+        assert len(spool_files()) >= 2
+        for cursor in cursors:
+            assert [n for n, _ in await cursor.fetch(9000)] == [*range(2, 3001)]
+    await eventually(lambda: not spool_files())
+
+
+@pytest.mark.clients
 async def test_an_unread_result_keeps_nobody_waiting(connect, dsns, serve, client, server):
     served = await serve(await connect(dsns[:1], pool_size=1))
     one = await client(served)

@@ -28,6 +28,7 @@ _PERSONAL = re.compile(
     r"_advisory_|pg_(?:backend_pid|cursors|prepared_st|settings)|set_config"
     r"|current_(?:setting|database|catalog)"
 )
+_LOCKS = re.compile(r"\bfor\s+(?:update|share|no|key)\b")
 _BINARY, _SCROLL, _NO_SCROLL, _HOLD = 0x1, 0x2, 0x4, 0x20  # of a cursor's options
 
 Direction = Literal["forward", "backward", "absolute", "relative"]
@@ -40,6 +41,7 @@ class Query(NamedTuple):
     catalog: CatalogQuery | None = None
     is_personal: bool = False  # it may be about what only the client's own backend knows
     may_write: bool = False  # by its first word
+    may_lock: bool = False
 
 
 class Prepare(NamedTuple):
@@ -151,7 +153,9 @@ def read_query(sql: str) -> Query | Definition:
     if isinstance(known := recognise(sql), Definition):
         return known
     start = _PLANNED.match(sql)
-    return Query(sql, known, bool(_PERSONAL.search(sql.lower())), not (start and start[1]))
+    may_write, text = not (start and start[1]), sql.lower()
+    may_lock = "for" in text and not may_write and bool(_LOCKS.search(text))
+    return Query(sql, known, bool(_PERSONAL.search(text)), may_write, may_lock)
 
 
 def gives_rows(action: Action) -> bool:

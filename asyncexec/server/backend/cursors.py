@@ -13,6 +13,9 @@ from asyncexec.server.backend.transaction import Transaction
 from asyncexec.server.backend.window import FetchAnswer, Window
 from asyncexec.server.wire import Declared
 
+# Each keeps some batches of every shard in memory, which no limit counts.
+_MAX_READING = 4
+
 
 class Cursors:
     def __init__(
@@ -62,6 +65,7 @@ class Cursors:
     async def window_of(self, portal: ClientPortal, *, scrolls: bool | None = False) -> Window:
         if portal.window is None:
             prepared = portal.prepared
+            await self._make_room()
             if portal.answer is None:
                 if not isinstance(prepared.action, Query):
                     message = "only the portal of a query can be read as a cursor"
@@ -71,3 +75,10 @@ class Cursors:
                 )
             portal.window = Window(portal.answer, self._session.state.shards, scrolls=scrolls)
         return portal.window
+
+    async def _make_room(self) -> None:
+        """The oldest cursors read the rest of their rows into their files."""
+        windows = (portal.window for portal in self._portals.by_name.values())
+        reading = [window for window in windows if window and window.is_reading]
+        for window in reading[: 1 - _MAX_READING]:
+            await window.read_all()

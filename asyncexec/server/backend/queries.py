@@ -76,7 +76,7 @@ class Queries:
         query, only = self._personalised(query), self._settings.only
         if query.catalog is not None:
             return await self._schema.describe(query.catalog, only), True
-        sql = self._schema.localise(query.sql, only)
+        sql, only = await self._statement(query)
         try:
             return await self._describe(sql, only, verified)
         except (ShardUnavailable, UnsupportedError, PlanError) as error:
@@ -146,8 +146,13 @@ class Queries:
             options = options._replace(discloses=self._read_settings(query, args))
         if query.catalog is not None:
             return await self._schema.bind(query.catalog, only, args, options)
-        statement = Statement(self._schema.localise(query.sql, only), only)
-        return session.bind(statement, args, options), None
+        return session.bind(Statement(*await self._statement(query)), args, options), None
+
+    async def _statement(self, query: Query) -> tuple[str, Only]:
+        """What the planner is given, and for which shards."""
+        only = self._settings.only
+        sql = self._schema.localise(query.sql, only)
+        return sql, await self._schema.shards_to_lock(sql, only) if query.may_lock else only
 
     def _personalised(self, query: Query) -> Query:
         sql = self._own_state.written_into(query.sql) if query.is_personal else query.sql

@@ -65,6 +65,11 @@ class Window:
         return self._backward(abs(count))
 
     @property
+    def is_reading(self) -> bool:
+        """Whether its query is still running."""
+        return not (self._ended or self.has_failed)
+
+    @property
     def is_on_a_row(self) -> bool:
         return 0 < self._position <= self._count
 
@@ -154,7 +159,10 @@ class Window:
         if isinstance(rows, Batch):
             return before, rows
         if self._loaded is None or self._loaded[0] is not rows:
-            self._loaded = rows, await self._spill.load(rows)
+            batch = await self._spill.load(rows)
+            self._holding.release(self._loaded[1].nbytes if self._loaded else 0)
+            self._holding.grow(batch.nbytes)
+            self._loaded = rows, batch
         return before, self._loaded[1]
 
 

@@ -16,6 +16,7 @@ from asyncexec.server.schema.ddl.definitions import Definition, read_definition
 from asyncexec.server.schema.ddl.migration import Done, Migration
 from asyncexec.server.schema.tenants import merges_tenants, shards_of, without_public
 from asyncexec.server.schema.timing import in_time
+from asyncexec.server.schema.unplaced import shard_with_all_rows
 from asyncexec.session.context import StatementContext
 from asyncexec.session.portal import Portal
 from asyncexec.session.session import ExecuteOptions, Session
@@ -78,6 +79,13 @@ class Schema:
             return sql
         state = self._session.state
         return without_public(sql) if merges_tenants(state.shards, only) else sql
+
+    async def shards_to_lock(self, sql: str, only: Only) -> Only:
+        """For a planned query that may lock rows. That is `only`, unless one shard has them all."""
+        with self._statement(only, _DEFAULTS) as context:
+            async with in_time(context):
+                shard = await shard_with_all_rows(context, sql)
+        return only if shard is None else (shard,)
 
     async def define(
         self,

@@ -40,6 +40,7 @@ SELECT * FROM t WHERE k = 1
 LOCK t, notes
 COMMIT
 SELECT body FROM notes ORDER BY 1
+SELECT a.body, b.body FROM notes a JOIN notes b ON a.body < b.body FOR UPDATE
 LOCK t
 CREATE TABLE gone (); SELECT 1 / 0
 SELECT to_regclass('gone')
@@ -101,6 +102,7 @@ ALTER TABLE kinds ADD FOREIGN KEY (id) REFERENCES t NOT VALID
 DO $$ BEGIN INSERT INTO spread VALUES (1); END $$
 DO $$ BEGIN IF EXISTS (SELECT FROM t WHERE k = 1) THEN CREATE TABLE new (); END IF; END $$
 INSERT INTO spread VALUES (1)
+SELECT FROM spread a JOIN spread b ON a.k < b.k FOR UPDATE
 TRUNCATE f
 DROP TABLE f
 """.strip().split("\n")
