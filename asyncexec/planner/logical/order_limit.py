@@ -13,6 +13,7 @@ from asyncexec.sql.tree import strings
 from asyncexec.values.types import INT64_RANGE, INTEGERS, PgType
 
 _DESCENDING = {"SORTBY_DEFAULT": False, "SORTBY_ASC": False, "SORTBY_DESC": True}
+_HOLDING = {"int2": ("int2", "int4", "int8"), "int4": ("int4", "int8"), "int8": ("int8",)}
 
 
 class Slice(NamedTuple):
@@ -84,9 +85,13 @@ def plain_slice(limit: Limit | None, parameters: Sequence[PgType]) -> Slice | No
 
 
 def _without_idle_cast(node: Expr, parameters: Sequence[PgType]) -> Expr:
-    """Such as that of `$1::integer`, which is how SQLAlchemy writes every limit."""
+    """Without those that widen an integer. SQLAlchemy writes every limit as `$1::integer`."""
     cast = fields_of(node, "TypeCast")
-    if not isinstance(param := cast.get("arg"), Param):
+    if not cast or "arrayBounds" in cast["typeName"]:
         return node
-    name = strings(cast["typeName"]["names"])[-1]
-    return param if name == parameters[param.number - 1].kind.value else node
+    inner = _without_idle_cast(cast["arg"], parameters)
+    if isinstance(inner, Param):
+        own = parameters[inner.number - 1].kind.value
+    else:
+        own = "int4" if "ival" in fields_of(inner, "A_Const") else ""
+    return inner if strings(cast["typeName"]["names"])[-1] in _HOLDING.get(own, ()) else node

@@ -69,6 +69,8 @@ def work(session):
         yield [
             (a.name, sorted(p.amount for p in a.payments)) for a in session.scalars(first).unique()
         ]
+    dearest = sa.select(Payment.amount).order_by(Payment.amount.desc()).limit(2)
+    yield session.scalars(dearest.with_for_update(skip_locked=True)).all()
     yield session.scalar(sa.select(Setting)).value
 
 
