@@ -44,13 +44,24 @@ async def test_parts_are_shown_whole(pair, serve, session):
 
 
 @pytest.mark.clients
-async def test_a_dump_restores_on_one_server(pair, serve, shop_dsns, tmp_path):
+async def test_a_dump_restores_on_one_server(pair, serve, session, new_database, tmp_path):
     shop = await pair(**OPTIONS)
     dsn, dump = (await serve(shop.executor)).dsn, tmp_path / "dump.sql"
     assert "ERROR" not in await psql(dsn, SCHEMA)
     await shop.shards[1].execute("CREATE TABLE rare (k int REFERENCES t)")
     await run("pg_dump", "-f", dump, dsn)
-    await run("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", dump, shop_dsns[0])
-    assert await psql(dsn, *ROWS) == await psql(shop_dsns[0], *ROWS)
+    await run("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", dump, copy := await new_database())
+    assert await psql(dsn, *ROWS) == await psql(copy, *ROWS)
     goes_on = "SELECT nextval('t_id_seq') > max(id) AND nextval('down') < min(down) FROM t"
-    assert await shop.oracle.fetchval(goes_on)
+    assert await (await session(copy)).fetchval(goes_on)
+
+
+@pytest.mark.clients
+async def test_a_tenants_dump_restores(new_database, connect, serve, tmp_path):
+    table = "CREATE TABLE u (id serial PRIMARY KEY, parent int REFERENCES u)"
+    source = await new_database(f"CREATE SCHEMA a {table}; CREATE SCHEMA b {table}")
+    tenants = await connect({name: {"dsn": source, "schema": name} for name in "ab"})
+    await run("pg_dump", "-f", dump := tmp_path / "dump.sql", (await serve(tenants.only("b"))).dsn)
+    await run("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", dump, copy := await new_database())
+    assert await psql(copy, r"\d b.u") == await psql(source, r"\d b.u")
+    assert "SCHEMA a" not in dump.read_text()

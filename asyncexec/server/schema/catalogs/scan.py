@@ -20,6 +20,7 @@ from asyncexec.transactions.internal import metadata_query
 
 # The overlay's estimates are high enough to set off the compiler, which is slower than the query.
 _NO_JIT = ("jit", "off")
+_NO_PATH = (("search_path", ""),)
 
 
 class CatalogScan(NamedTuple):
@@ -52,17 +53,20 @@ async def plan_catalog_scan(
     if found is None:
         return None
     host = found.host
+    # pg_dump empties the path, so that every name is printed with its schema.
+    is_emptied = context.settings.get("search_path") in ("", '""') and not found.merged
+    path = _NO_PATH if is_emptied else host.own_path
     relations = await system_relations(context, host, query.tree)
     try:
         sql = Rewriter(Overlay(found, database), relations).statement(query.tree)
         if sql is not None:
-            return await _described(context, host, sql, (*host.own_path, _NO_JIT))
+            return await _described(context, host, sql, (*path, _NO_JIT))
     except (ShardError, UnsupportedError) as error:
         if isinstance(error, ShardUnavailable) or not error.code.startswith(("42", "0A", "22")):
             raise
     # The client's own text gives its mistakes their positions. It may also rely on what a
     # subquery lacks, such as a catalog's primary key, and then sees the home database as it is.
-    return await _described(context, host, query.sql, host.own_path)
+    return await _described(context, host, query.sql, path)
 
 
 async def _described(
