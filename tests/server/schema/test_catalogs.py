@@ -143,5 +143,5 @@ async def jdbc(dsn, *login):
 @pytest.mark.clients
 async def test_jdbc_sees_one_server(shown, serve, databases, cluster):
     # The driver refuses the cluster's own password, which is hashed too few times.
-    await cluster.execute("DROP ROLE IF EXISTS jdbc; CREATE USER jdbc SUPERUSER PASSWORD 'jdbc'")
-    assert await jdbc((await serve(shown)).dsn) == await jdbc(databases["one"], "jdbc", "jdbc")
+    await cluster.execute("DROP ROLE IF EXISTS lister; CREATE USER lister SUPERUSER PASSWORD 'x'")
+    assert await jdbc((await serve(shown)).dsn) == await jdbc(databases["one"], "lister", "x")
