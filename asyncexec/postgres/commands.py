@@ -3,9 +3,10 @@
 from asyncexec.postgres.mode import ISOLATION_LEVELS
 from asyncexec.postgres.protocol import messages
 
+BEGIN_A_READ = "BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY"
 BEGIN = {
     # A lone statement sees one snapshot anyway, and takes it after its locks.
-    (False, False): messages.command("BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY"),
+    (False, False): messages.command(BEGIN_A_READ),
     (True, False): messages.command("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"),
     (False, True): messages.command("BEGIN"),
     (True, True): messages.command("BEGIN ISOLATION LEVEL REPEATABLE READ"),

@@ -11,16 +11,18 @@ import asyncio
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from asyncexec.postgres.codec.decoder import skip_rows
-from asyncexec.postgres.commands import BEGIN, ROLLBACK
+from asyncexec.postgres.commands import BEGIN_A_READ, ROLLBACK
 from asyncexec.postgres.connect.connection import Connection
 from asyncexec.postgres.pool.host_limiter import Account
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol import messages
 from asyncexec.postgres.protocol.pipeline import PipelinedRequest, Step
-from asyncexec.postgres.protocol.settings import set_locally
+from asyncexec.postgres.protocol.settings import Settings, setting_call
+from asyncexec.postgres.protocol.statement import name_for
 from asyncexec.postgres.scan_spec import ScanSpec
 from asyncexec.runtime.tasks import Tasks
 
@@ -34,12 +36,28 @@ OnReply = Callable[[bytes | None], None]
 _READY = b"Z\0\0\0\5"
 _COMPLETED = rb"(?:[123]\0\0\0\x04)*+C\0\0\0.[^\0]*+\0"
 _END = re.compile(rb"(C\0\0\0.[^\0]*+\0|s\0\0\0\x04)" + _COMPLETED + _READY + b"I", re.DOTALL)
-_BEGUN = re.compile(_COMPLETED + rb"(?:[12]\0\0\0\x04)++", re.DOTALL)
-# What comes before the rows, without a guard and with one.
-_OPENED = [
-    re.compile(rb"C\0\0\0.[^\0]*+\0" + more, re.DOTALL)
-    for more in (rb"(?:[12]\0\0\0\x04)++", _COMPLETED)
-]
+_BOUND = rb"(?:[123]\0\0\0\x04)++"
+_BEFORE_SETTINGS = re.compile(_COMPLETED + _BOUND, re.DOTALL)
+# From the end of BEGIN or the settings to the rows, without a guard and with one.
+_BEFORE_ROWS = [re.compile(_COMPLETED + more, re.DOTALL) for more in (_BOUND, _COMPLETED)]
+
+
+class _Frame(NamedTuple):
+    """The commands around a lookup, which would cost a server much to parse each time."""
+
+    prepare: bytes
+    begin: bytes
+    end: bytes
+
+    @classmethod
+    def under(cls, settings: Settings) -> _Frame:
+        calls = [(BEGIN_A_READ, []), *[setting_call(settings, "true")] * bool(settings)]
+        prepare, runs = b"", []
+        for sql, values in [*calls, ("ROLLBACK", [])]:
+            name = name_for(sql)
+            prepare += messages.close_statement(name) + messages.parse(name, sql)
+            runs.append(messages.open_portal(b"", name, values) + messages.execute(b""))
+        return cls(prepare, b"".join(runs[:-1]), runs[-1] + messages.SYNC)
 
 
 class Lookup:
@@ -50,8 +68,8 @@ class Lookup:
         self._pool = pool
         self._sweeper = _SWEEPERS.get(tasks) or _SWEEPERS.setdefault(tasks, _Sweeper())
         self._tasks = tasks
-        self._begin = BEGIN[False, False] + (set_locally(spec.settings) if spec.settings else b"")
-        self._opened = _OPENED[spec.guard is not None].match
+        self._frame = _Frame.under(spec.settings)
+        self._before_rows = _BEFORE_ROWS[spec.guard is not None]
 
     def start(
         self, values: Sequence[bytes | None], formats: bytes, execute: bytes, on_reply: OnReply
@@ -70,21 +88,23 @@ class Lookup:
             return None
         parse = b"" if statement.name else messages.parse(b"", spec.sql)
         bind = messages.open_portal(b"", statement.name, values, formats)
+        prepare, begin, end = self._frame
+        if len(spec.settings) not in connection.frames:
+            connection.frames.add(len(spec.settings))
+            begin = prepare + begin
         connection.wire.tap = borrower.receive
-        connection.wire.outbox.write(
-            b"".join((self._begin, parse, bind, guard, execute, ROLLBACK, messages.SYNC))
-        )
+        connection.wire.outbox.write(b"".join((begin, parse, bind, guard, execute, end)))
         self._sweeper.watch(borrower)
         return borrower
 
     def rows_in(self, reply: bytes) -> bytes | None:
         """None unless it is the whole reply of a lookup that has gone as expected."""
-        at = 10  # BEGIN's ParseComplete and BindComplete
+        at = 0
         if self._spec.settings:
-            if (begun := _BEGUN.match(reply)) is None:
+            if (begun := _BEFORE_SETTINGS.match(reply)) is None:
                 return None
             at = skip_rows(reply, begun.end())
-        if (opened := self._opened(reply, at)) is None:
+        if (opened := self._before_rows.match(reply, at)) is None:
             return None
         end = _END.fullmatch(reply, skip_rows(reply, start := opened.end()))
         return None if end is None else reply[start : end.end(1)]
@@ -130,6 +150,7 @@ class Borrower:
                 if len(reply) > MAX_REPLY_BYTES:
                     self.give_up()
                 return
+            self._connection.frames.clear()  # somebody's DEALLOCATE may be the cause
             if not reply.endswith(b"I"):
                 self._connection.send(PipelinedRequest([Step(ROLLBACK)], lambda _: None))
         self._connection.wire.tap = None

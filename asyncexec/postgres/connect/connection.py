@@ -25,6 +25,7 @@ class Connection:
         self.backend = backend
         self.wire = backend.wire
         self.statements, self.guards = KeptStatements(), KeptStatements()
+        self.frames: set[int] = set()  # those prepared for lookups, by their numbers of settings
         self._closings: list[bytes] = []
         self._portal_numbers = count()
         self.is_direct = False  # known to have no pooler

@@ -14,11 +14,11 @@ _LOCK_TIMEOUT_MS = (60_000, 66_000)
 
 @lru_cache(maxsize=4096)
 def set_locally(settings: Settings) -> bytes:
-    return _set(settings, "true")
+    return messages.command(*setting_call(settings, "true"))
 
 
 def set_for_the_session(settings: Settings) -> bytes:
-    return _set(settings, "false")
+    return messages.command(*setting_call(settings, "false"))
 
 
 def limit_lock_waits() -> bytes:
@@ -30,10 +30,11 @@ def limit_lock_waits() -> bytes:
     )
 
 
-def _set(settings: Settings, locally: str) -> bytes:
+def setting_call(settings: Settings, locally: str) -> tuple[str, list[bytes | None]]:
+    """A statement and its values."""
     calls = (
         f"pg_catalog.set_config(${2 * i + 1}, ${2 * i + 2}, {locally})"
         for i in range(len(settings))
     )
     values = [None if text is None else text.encode() for pair in settings for text in pair]
-    return messages.command("SELECT " + ", ".join(calls), values)
+    return "SELECT " + ", ".join(calls), values
