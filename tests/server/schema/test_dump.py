@@ -49,6 +49,7 @@ async def test_a_dump_restores_on_one_server(pair, serve, session, new_database,
     dsn, dump = (await serve(shop.executor)).dsn, tmp_path / "dump.sql"
     assert "ERROR" not in await psql(dsn, SCHEMA)
     await shop.shards[1].execute("CREATE TABLE rare (k int REFERENCES t)")
+    assert "ERROR" not in await psql(dsn, "BEGIN; LOCK t, visits, rare IN ACCESS SHARE MODE")
     await run("pg_dump", "-f", dump, dsn)
     await run("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", dump, copy := await new_database())
     assert await psql(dsn, *ROWS) == await psql(copy, *ROWS)

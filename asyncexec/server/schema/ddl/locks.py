@@ -1,6 +1,8 @@
-"""LOCK TABLE of file tables, which pg_dump sends for every table that the catalogs show."""
+"""LOCK TABLE of tables that lie in different places, as pg_dump sends it for all that it sees."""
 
-from asyncexec.server.schema.ddl.definitions import Definition, Subject, read_definition
+from itertools import groupby
+
+from asyncexec.server.schema.ddl.definitions import Definition, read_definition
 from asyncexec.server.schema.ddl.targets import Fleet
 from asyncexec.session.context import StatementContext
 from asyncexec.sql.deparse import Holes, deparse
@@ -8,16 +10,18 @@ from asyncexec.sql.deparse import Holes, deparse
 _ACCESS_SHARE = 1
 
 
-def without_files(context: StatementContext, lock: Definition, fleet: Fleet) -> Definition | None:
-    """What is left for the shards, if anything. No statement can change files under a reader."""
+def parts_of_lock(context: StatementContext, lock: Definition, fleet: Fleet) -> list[Definition]:
+    """One for each run of tables on the same shards. No statement changes files under a reader."""
     granted = {name for name, source in context.options.files.items() if source.is_granted}
-
-    def is_made_of_files(subject: Subject) -> bool:
-        return not (granted.isdisjoint(subject.spellings) or fleet.has(subject, lock))
-
-    pairs = zip(lock.fields["relations"], lock.subjects, strict=True)
-    kept = [relation for relation, subject in pairs if not is_made_of_files(subject)]
-    if lock.fields["mode"] != _ACCESS_SHARE or len(kept) == len(lock.subjects):
-        return lock
-    statement = {lock.kind: lock.fields | {"relations": kept}}
-    return read_definition(deparse(statement, Holes()).fill(str), statement) if kept else None
+    skipped = granted if lock.fields["mode"] == _ACCESS_SHARE else set()
+    places = [
+        (fleet.holders(subject, lock), subject, relation)
+        for subject, relation in zip(lock.subjects, lock.fields["relations"], strict=True)
+    ]
+    kept = (one for one in places if one[0] or skipped.isdisjoint(one[1].spellings))
+    runs = [[one[2] for one in run] for _, run in groupby(kept, key=lambda one: one[0])]
+    if runs == [lock.fields["relations"]]:
+        return [lock]
+    statements = ({lock.kind: lock.fields | {"relations": run}} for run in runs)
+    parts = (read_definition(deparse(one, Holes()).fill(str), one) for one in statements)
+    return [*filter(None, parts)]

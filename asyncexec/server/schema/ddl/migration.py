@@ -24,7 +24,7 @@ from asyncexec.server.schema.ddl import checks
 from asyncexec.server.schema.ddl.code import targets_of_code
 from asyncexec.server.schema.ddl.create_as import empty_table, filling
 from asyncexec.server.schema.ddl.definitions import Definition
-from asyncexec.server.schema.ddl.locks import without_files
+from asyncexec.server.schema.ddl.locks import parts_of_lock
 from asyncexec.server.schema.ddl.targets import Fleet, Targets
 from asyncexec.server.schema.ddl.unique_keys import NewKeys
 from asyncexec.server.schema.tenants import shards_of
@@ -117,9 +117,10 @@ class Migration:
             shards = await shards_of(context, since=monotonic())
             fleet = await Fleet.read(context, shards, definition.subjects)
             if definition.kind == "LockStmt":
-                if (rest := without_files(context, definition, fleet)) is None:
+                if (parts := parts_of_lock(context, definition, fleet)) != [definition]:
+                    for part in parts:
+                        await self._run(part, args)
                     return "LOCK TABLE"
-                definition = rest
             targets = fleet.targets(definition)
             if definition.kind in ("DoStmt", "CallStmt"):
                 targets = await targets_of_code(context, definition, fleet, targets)

@@ -120,8 +120,8 @@ class Fleet:
         shards = self.one_for_each(Extent.DATABASE if shared else Extent.SHARD, shards)
         return Targets(sql, shards, shared, any(place.exists for place in found))
 
-    def has(self, subject: Subject, definition: Definition) -> bool:
-        return self._place(subject, definition).exists
+    def holders(self, subject: Subject, definition: Definition) -> frozenset[Shard]:
+        return frozenset(self._place(subject, definition).shards)
 
     def _place(self, subject: Subject, definition: Definition) -> Targets:
         """All the shards that have one subject, or are to have it."""
