@@ -68,6 +68,26 @@ async def test_random_queries(schemas, apart, one_server):
     await assert_all_agree(one_server, [((schemas, apart)[n % 2], random_query(n)) for n in seeds])
 
 
+async def test_an_id_keeps_its_tenant(schemas, one_server):
+    each_user = "SELECT name, (SELECT count(*) FROM orders WHERE {}) FROM users u".format
+    first = "(SELECT id FROM users ORDER BY id LIMIT 1)"
+    queries = [
+        "SELECT count(DISTINCT user_id * 2), count(DISTINCT (ARRAY[user_id])[1]), "
+        "count(DISTINCT id / 1000), count(DISTINCT id - id) FROM orders",
+        "SELECT count(DISTINCT x), count(DISTINCT y), count(DISTINCT n) FROM orders, LATERAL "
+        "(VALUES (user_id)) v (x), unnest(ARRAY[agent_id]) WITH ORDINALITY a (y, n)",
+        "SELECT count(DISTINCT p), max(r) FROM (SELECT lag(id) OVER (w ORDER BY total) p, "
+        "dense_rank() OVER (ORDER BY user_id) r FROM orders WINDOW w AS (PARTITION BY user_id)) t",
+        "SELECT (SELECT boss_id FROM users WHERE id = user_id) id, count(*) FROM orders GROUP BY 1",
+        each_user("user_id BETWEEN u.id AND u.id"),
+        each_user("CASE user_id WHEN u.id THEN true END OR agent_id - u.id = 0"),
+        f"SELECT agent_id IS NOT DISTINCT FROM {first}, user_id > {first}, total FROM orders",
+        "SELECT * FROM (orders JOIN visits USING (user_id)) j JOIN users ON users.id = j.user_id",
+        "SELECT * FROM users JOIN spending ON user_id = id, generate_series(1, 2)",
+    ]
+    await assert_all_agree(one_server, [(schemas, sql) for sql in queries])
+
+
 class Base(DeclarativeBase):
     pass
 
@@ -200,7 +220,11 @@ async def test_what_cannot_be_told_apart_is_refused(schemas):
     for sql in [
         "SELECT array_agg(DISTINCT user_id) FROM orders",
         "SELECT row_to_json(t) FROM (SELECT id FROM users) t JOIN orders ON user_id = t.id",
-        "SELECT * FROM (users JOIN visits ON user_id = id) j",
+        "SELECT * FROM (users JOIN visits ON user_id = id) j (a, b)",
+        "SELECT FROM users WHERE id IN (SELECT unnest(array_agg(user_id)) FROM orders)",
+        "SELECT FROM users, (SELECT ARRAY(SELECT user_id FROM orders) a) t WHERE id = ANY(a)",
+        "SELECT DISTINCT lag(user_id) OVER (ORDER BY total) FROM orders",
+        "SELECT FROM orders WHERE user_id = coalesce((SELECT id FROM users LIMIT 1), 0)",
         "SELECT id FROM users EXCEPT SELECT 1",
     ]:
         with pytest.raises(asyncexec.UnsupportedError, match='isolated="joins"'):

@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from asyncexec.planner.isolation.labels import (
-    PICK_A_VALUE,
-    Labels,
-    first_of,
-    in_byte_order,
-    refusal,
-)
+from asyncexec.planner.isolation.carriers import PICK_A_VALUE
+from asyncexec.planner.isolation.labels import Labels, first_of, in_byte_order, refusal
+from asyncexec.planner.isolation.strays import check_grouped
 from asyncexec.planner.logical.aggregates import function_of
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.expressions import (
     Call,
+    ColumnRef,
     Ordering,
     expression,
     fields_of,
@@ -34,6 +31,7 @@ from asyncexec.planner.logical.tree import Expr, signature
 from asyncexec.sql.tree import Tree
 
 _IGNORE_REPEATS = PICK_A_VALUE | {"bit_and", "bit_or"}
+_RANGE, _OFFSETS = 0x2, 0x7800  # in a window's frameOptions
 
 
 def grouped_by_tenant(
@@ -42,6 +40,7 @@ def grouped_by_tenant(
     """The items of its GROUP BY, and the label of its groups."""
     plain = [key for key in keys if kind_of(key) != "GroupingSet"]
     values = [resolved(key, block.outputs) for key in group_members(plain)]
+    check_grouped(labels, block.group_keys)
     found = [label] if (label := labels.of_keys(values)) else []
     before: set[Term] = {term for term in map(identity_of, values) if term}
 
@@ -68,6 +67,8 @@ def grouped_by_tenant(
 def with_distinct_ids(labels: Labels, call: Call) -> Call:
     """For an aggregate with DISTINCT, whose rows may be of several tenants."""
     [value, *_], name = call.fields["args"], function_of(call) or call.name
+    if name not in _IGNORE_REPEATS:
+        check_grouped(labels, [value])
     label = labels.of_keys([value])
     only_names = all(key[0].term[1] == SHARD for key in labels.keys_in([value]))
     if label is None or only_names or name in _IGNORE_REPEATS:
@@ -89,17 +90,35 @@ def with_distinct_ids(labels: Labels, call: Call) -> Call:
     return replace(call, fields=call.fields | changes)
 
 
-def partitioned_by_tenant(labels: Labels, window: Tree) -> Tree:
-    keys = window.get("partitionClause", ())
-    label = labels.of_keys(keys)
-    if label is None or signature(label) in map(signature, keys):
-        return window
-    return window | {"partitionClause": [*keys, label]}
+def window_by_tenant(labels: Labels, window: Tree) -> Tree:
+    """Equal ids of different tenants are neither in one partition, nor peers in its order."""
+    keys, order = window.get("partitionClause", ()), window.get("orderClause", ())
+    check_grouped(labels, keys)
+    if label := labels.of_keys(keys):
+        if signature(label) not in map(signature, keys):
+            window = window | {"partitionClause": [*keys, label]}
+        if isinstance(label, ColumnRef):
+            return window
+    values = [key["SortBy"]["node"] for key in order]
+    for end in range(1, len(order) + 1):
+        label = labels.of_keys(values[:end])
+        if label is None or signature(label) in map(signature, values[:end]):
+            continue
+        frame = window.get("frameOptions", 0)
+        if frame & _RANGE and frame & _OFFSETS:  # it takes one key, and measures distances in it
+            break
+        last = order[end - 1]["SortBy"]
+        direction = "SORTBY_DESC" if last.get("sortby_dir") == "SORTBY_DESC" else "SORTBY_DEFAULT"
+        own = {"node": in_byte_order(label), "sortby_dir": direction}
+        added = {"SortBy": own | {"sortby_nulls": "SORTBY_NULLS_DEFAULT"}}
+        return window | {"orderClause": [*order[:end], added, *order[end:]]}
+    return window
 
 
 def distinct_on_tenant(labels: Labels, block: Block, distinct: Distinct) -> Block:
     """ORDER BY must start with the items of DISTINCT ON."""
     values = [resolved(key, block.outputs) for key in distinct.on]
+    check_grouped(labels, values)
     known, label = {*map(signature, values)}, labels.of_keys(values)
     if label is None or signature(label) in known:
         return block

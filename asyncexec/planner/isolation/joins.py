@@ -16,9 +16,11 @@ from asyncexec.planner.isolation.outputs import unknown_columns
 from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.conditions import conjunction, conjuncts, equalities
 from asyncexec.planner.logical.expressions import ColumnRef, expression
+from asyncexec.planner.logical.operators import Project
 from asyncexec.planner.logical.origins import Origins
-from asyncexec.planner.logical.relations import FromItem, FunctionScan, Join, Leaf, leaves
-from asyncexec.planner.logical.sources import Binding, Source, TableSource
+from asyncexec.planner.logical.relations import FromItem, FunctionScan, Join, Leaf, Scan, leaves
+from asyncexec.planner.logical.sources import SHARD, Binding, Source, TableSource
+from asyncexec.planner.logical.subqueries import SubqueryScan
 from asyncexec.planner.logical.tree import Expr, contains, find, transform, transform_parts
 from asyncexec.values.types import INTEGERS
 
@@ -41,8 +43,6 @@ class Pairing:
             assert isinstance(item, Leaf)
             return self._leaf(item)
         (left, a), (right, b) = self.item(item.left), self.item(item.right)
-        if item.alias and (a or b):
-            raise refusal("a join's alias hides the tenants of its tables", "Leave the alias out.")
         on, kind = self._condition(item.on), item.kind
         label = a or b
         if a and b:
@@ -94,6 +94,65 @@ def joined(a: Label, b: Label, kind: str, *, sure: bool) -> Label:
 
 def _is_a_tables(label: Label) -> bool:
     return isinstance(label.value, ColumnRef) and isinstance(label.value.source, TableSource)
+
+
+def without_alias(block: Block, join: Join) -> Block:
+    """A join's alias hides its tables, and so their labels."""
+    assert join.alias
+    alias, inside = join.alias["aliasname"], {leaf.source for leaf in leaves([join])}
+    users = [inner for inner in find(block.root, Block) if inside & dict(inner.outer_terms).keys()]
+    others = {source.alias for each in (block, *users) for source in each.sources - inside}
+    others |= {source.alias for source, _ in block.outer_terms}
+    merged = {name for each in _joins(join) for name in each.using}
+    hidden = refusal("a join's alias hides the tenants of its tables", "Leave the alias out.")
+    if "colnames" in join.alias or block.names is None or others & {s.alias for s in inside}:
+        raise hidden
+
+    def spelt(node: Expr) -> Expr | None:
+        if node is join:
+            return replace(join, alias=None)
+        if not isinstance(node, ColumnRef) or node.source not in inside or node.path[0] != alias:
+            return None
+        if node.name in merged:
+            return replace(node, path=(node.name,))
+        if node.binding.rivals:
+            raise hidden
+        return _column(node.source, node.name)
+
+    return transform_parts(block, spelt)
+
+
+def with_star_divided(block: Block) -> Block:
+    """A bare `*` beside a function would take in the labels, so each item lists its own part."""
+    project = block.find(Project)
+    joins = [join for item in block.items for join in _joins(item)]
+    if (
+        block.names is not None
+        or not project
+        or any(j.using or j.natural or j.alias for j in joins)
+    ):
+        return block
+    columns: list[tuple[Expr, str | None]] = []
+    for value, name in project.labelled:
+        if isinstance(value, ColumnRef) and value.star and not value.path:
+            columns += ((each, None) for leaf in leaves(block.items) for each in _columns(leaf))
+        else:
+            columns.append((value, name))
+    return block.with_(Project((*(v for v, _ in columns),), (*(name for _, name in columns),)))
+
+
+def _columns(leaf: Leaf) -> list[ColumnRef]:
+    source, names = leaf.source, leaf.source.names
+    inner = leaf.block if isinstance(leaf, SubqueryScan) else getattr(leaf, "body", None)
+    is_known = isinstance(leaf, Scan) or (inner and inner.names is not None and SHARD not in names)
+    if is_known and len({*names}) == len(names):
+        return [_column(source, name) for name in names]
+    return [ColumnRef(Binding(source, "*", False, (source,)), (source.alias,), star=True)]
+
+
+def aliased_joins(block: Block) -> list[Join]:
+    """Each before those inside it."""
+    return [join for item in block.items for join in _joins(item) if join.alias]
 
 
 def without_using(block: Block) -> Block:

@@ -6,7 +6,8 @@ from asyncexec.catalog.ancestry import references
 from asyncexec.catalog.catalog import Catalog
 from asyncexec.planner.logical.block import Block, SetOp
 from asyncexec.planner.logical.conditions import equated
-from asyncexec.planner.logical.expressions import identity_of
+from asyncexec.planner.logical.expressions import identity_of, kind_of, parsed
+from asyncexec.planner.logical.operators import Values
 from asyncexec.planner.logical.relations import Join, Leaf
 from asyncexec.planner.logical.sources import SHARD, Source, TableSource, Term
 from asyncexec.planner.logical.subqueries import CteScan, Form, SubLink, SubqueryScan
@@ -23,13 +24,15 @@ def keys_of(catalog: Catalog, block: Block, sources: Sequence[TableSource]) -> d
 
     def origins(value: Expr) -> Iterator[Term]:
         if (term := identity_of(value)) is None:
+            if kind_of(value) == "TypeCast":
+                yield from origins(parsed(value)[1]["arg"])
             return
         leaf, (source, name) = leaves.get(term[0]), term
         if source in declared:
             yield term
         elif isinstance(leaf, SubqueryScan | CteScan) and name in source.names:
             inner = leaf.block if isinstance(leaf, SubqueryScan) else leaf.body
-            for output in _outputs_at(inner, source.names.index(name)) if inner else ():
+            for output in outputs_at(inner, source.names.index(name)) if inner else ():
                 yield from origins(output)
 
     def is_an_id(term: Term) -> bool:
@@ -60,14 +63,16 @@ def _compared(block: Block) -> Iterator[Sequence[Expr]]:
             yield from filter(None, map(equated, node.using_equalities))
         elif isinstance(node, SubLink) and node.form is Form.ANY and node.operator in ((), ("=",)):
             for position, value in enumerate(node.tested_values):
-                yield [value, *_outputs_at(node.block, position)]
+                yield [value, *outputs_at(node.block, position)]
         elif sides := equated(node):
             yield sides
 
 
-def _outputs_at(block: Block, position: int) -> Iterator[Expr]:
-    if isinstance(block.leaf, SetOp):
+def outputs_at(block: Block, position: int) -> Iterator[Expr]:
+    if isinstance(block.leaf, Values):
+        yield from (row[position] for row in block.leaf.rows if position < len(row))
+    elif isinstance(block.leaf, SetOp):
         for branch in block.leaf.branches:
-            yield from _outputs_at(branch, position)
+            yield from outputs_at(branch, position)
     elif block.names is not None:
         yield from block.outputs[position : position + 1]

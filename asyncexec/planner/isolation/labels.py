@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from asyncexec.errors import Option, Phrase, UnsupportedError
+from asyncexec.planner.isolation.carriers import EXTREMES, carried, chooses, symbol_of
+from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.builders import aggregate
 from asyncexec.planner.logical.conditions import equals
 from asyncexec.planner.logical.expressions import (
@@ -15,22 +17,25 @@ from asyncexec.planner.logical.expressions import (
     expression,
     fields_of,
     identity_of,
-    items_of,
-    parsed,
 )
 from asyncexec.planner.logical.plan import own_nodes
-from asyncexec.planner.logical.sources import SHARD, Binding, Level, Source, TableSource, Term
+from asyncexec.planner.logical.sources import (
+    SHARD,
+    Binding,
+    CteName,
+    Level,
+    Source,
+    TableSource,
+    Term,
+)
+from asyncexec.planner.logical.subqueries import Form, SubLink
 from asyncexec.planner.logical.tree import Expr, signature
 from asyncexec.sql.tree import strings
 
 LABEL = "(shard)"  # the output in which a subquery passes its rows' labels on
-PICK_A_VALUE = frozenset({"min", "max", "any_value"})
-_OF_ANOTHER_ROW = PICK_A_VALUE | {"lag", "lead", "first_value", "last_value", "nth_value"}
-# Their results tell different arguments apart.
-_KEEP_IDS = frozenset(
-    "concat concat_ws format md5 lpad to_json to_jsonb json_build_object "
-    "jsonb_build_object json_build_array jsonb_build_array".split()
-)
+_FOUND = "(id)"  # stands for an id that a subquery finds in the tenant of a source's row
+
+Place = Term | Source  # a column, or any column of a function in FROM
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,12 @@ class Shape(NamedTuple):
     branches: Sequence[Shape | None] = ()
 
 
+class Rewritten(NamedTuple):
+    block: Block
+    shape: Shape | None  # None if its rows belong to no tenant
+    within: Source | None = None  # an outer source, to whose tenant its rows are confined
+
+
 class Label(NamedTuple):
     """Of the rows of an item of FROM. Those of its `members` that a row has are of one tenant."""
 
@@ -74,8 +85,16 @@ class Labels:
     optional: set[Source] = field(default_factory=set)  # an outer join may make them NULL
     # While the clauses after a GROUP BY are rewritten, the label of its groups.
     groups: dict[Level, Expr | None] = field(default_factory=dict)
-    # The subqueries whose one value is an id, in the tenant of the row that they refer to.
-    id_values: set[Level] = field(default_factory=set)
+    confined: set[Level] = field(default_factory=set)  # their rows are of one tenant
+    # The subqueries whose value is made of ids, each with the outer source of whose tenant.
+    id_values: dict[Level, Source] = field(default_factory=dict)
+    # Columns that hold the ids of other sources, as LATERAL VALUES or `unnest` passes them on.
+    borrowed: dict[Place, list[Term]] = field(default_factory=dict)
+    # Where ids stand without their labels, and what parted them.
+    strays: dict[Place | Level, str] = field(default_factory=dict)
+    stray_outputs: dict[Level | CteName, dict[int, str]] = field(
+        default_factory=dict
+    )  # by position
     excluded: Source | None = None  # what ON CONFLICT's row of that name is a row of
 
     def of(self, source: Source, seen_from: Level | None = None) -> Expr | None:
@@ -100,7 +119,7 @@ class Labels:
 
     def terms_in(self, value: object) -> list[Term]:
         """Its columns that have a label, without those that only its subqueries use."""
-        terms = filter(None, map(self._term, own_nodes(value)))
+        terms = (term for node in own_nodes(value) for term in self._terms(node))
         return [term for term in terms if self.of(term[0]) is not None]
 
     def keys_in(self, values: Iterable[Expr], beside: Collection[Term] = ()) -> list[list[_Id]]:
@@ -109,7 +128,7 @@ class Labels:
         return [
             [ids[source, name] for name in sorted(map(str, key)) if (source, name) in ids]
             for source in dict.fromkeys(source for source, _ in ids)
-            for key in self.traits[source].keys
+            for key in (*self.traits[source].keys, frozenset([_FOUND]))
             if any((source, name) in ids for name in key)
             and all((source, name) in ids or (source, name) in beside for name in key)
         ]
@@ -132,6 +151,27 @@ class Labels:
             found[signature(label)] = label
         return first_of([*found.values()])
 
+    def ids_in(self, values: Iterable[Expr]) -> list[Term]:
+        """The columns that they pass on, keys or not."""
+        return [each.term for value in values for each in self._ids(value)]
+
+    def stray_in(self, value: Expr) -> str | None:
+        """What has parted an id in it from its label, if anything has."""
+        if isinstance(value, SubLink):
+            is_a_value = value.form in (Form.VALUE, Form.ARRAY, Form.JSON_ARRAY)
+            return self.strays.get(value.block.level) if is_a_value else None
+        if isinstance(value, ColumnRef):
+            return next(filter(None, map(self.strays.get, _places(value))), None)
+        parts = carried(value)
+        if isinstance(value, Call) and value.name in EXTREMES:
+            return None
+        if isinstance(value, Call) and (value.aggregate_of or value.window):
+            of_rows = replace(self, groups={}) if value.aggregate_of else self
+            ids = [key for key in of_rows.keys_in(parts) if key[0].term[1] != SHARD]
+            if ids and not self.keys_in([value]):
+                return f"{value.name}(…) over several tenants"
+        return next(filter(None, map(self.stray_in, parts)), None)
+
     def note_same_tenant(self, narrowed: Source, other: Source) -> None:
         """So that only the shards that `other` may be on are read for `narrowed`."""
         self.traits[narrowed].note_same_tenant(self.traits[other])
@@ -143,29 +183,30 @@ class Labels:
             return (self.excluded, name) if row == "excluded" else None
         return identity_of(node)
 
+    def _terms(self, node: Expr) -> list[Term]:
+        """Those whose value this very node has."""
+        if isinstance(node, SubLink) and node.block.level in self.id_values:
+            return [(self.id_values[node.block.level], _FOUND)]
+        places = _places(node) if isinstance(node, ColumnRef) else ()
+        own = [term] if (term := self._term(node)) else []
+        return own + [term for place in places for term in self.borrowed.get(place, ())]
+
     def _ids(self, value: Expr) -> Iterator[_Id]:
         """The columns whose value it passes on, as far as one can tell ids apart by it."""
-        kind, fields = parsed(value)
-        if term := self._term(value):
-            if self.of(term[0]) is not None:
-                yield _Id(term, value)
-        elif kind in ("TypeCast", "CollateClause"):
-            yield from self._ids(fields["arg"])
-        elif isinstance(value, Call) and value.aggregate_of and value.name in PICK_A_VALUE:
-            for argument in value.fields.get("args", ()):  # an id only if its group has a label
-                yield from (_Id(each.term, value) for each in self._ids(argument))
-        elif isinstance(value, Call) and value.name in _OF_ANOTHER_ROW and value.window:
-            if self.keys_in(value.window.get("partitionClause", ())):  # so of the same tenant
-                yield from (_Id(each.term, value) for each in self._ids(value.fields["args"][0]))
-        elif kind == "CaseExpr":
-            results = [each["CaseWhen"]["result"] for each in fields["args"]]
-            for result in filter(None, [*results, fields.get("defresult")]):
-                yield from (_Id(each.term, value) for each in self._ids(result))
-        elif fields.get("kind") == "AEXPR_NULLIF":
-            yield from (_Id(each.term, value) for each in self._ids(fields["lexpr"]))
-        else:
-            for part in _parts(value):
-                yield from self._ids(part)
+        if terms := self._terms(value):
+            yield from (_Id(term, value) for term in terms if self.of(term[0]) is not None)
+            return
+        parts = carried(value)
+        found = [each for part in parts for each in self._ids(part)]
+        if symbol_of(value) == "-" and sum(bool(self.keys_in([part])) for part in parts) == 2:
+            return  # a distance
+        if isinstance(value, Call) and value.window:
+            if not self.keys_in(value.window.get("partitionClause", ())):
+                found = [each for each in found if each.term[0].level in self.confined]
+        # The value of an aggregate is an id only if its group has a label, as `of` has checked.
+        if chooses(value):
+            found = [_Id(each.term, value) for each in found]
+        yield from found
 
 
 class _Id(NamedTuple):
@@ -200,13 +241,5 @@ def refusal(cause: str, hint: str) -> UnsupportedError:
     )
 
 
-def _parts(value: Expr) -> Sequence[Expr]:
-    """Of an expression that strings its operands together, or takes one of them."""
-    kind, fields = parsed(value)
-    name = strings(fields.get("name") or fields.get("funcname") or ())[-1:]
-    if kind == "A_Expr" and name == ["||"]:
-        return [fields[side] for side in ("lexpr", "rexpr") if side in fields]
-    if kind in ("RowExpr", "CoalesceExpr", "MinMaxExpr") or _KEEP_IDS.intersection(name):
-        parts: Sequence[Expr] = fields.get("args", ())
-        return parts
-    return fields.get("elements", ()) if kind == "A_ArrayExpr" else items_of(value)
+def _places(column: ColumnRef) -> list[Place]:
+    return [column.term, column.source, *column.binding.rivals]

@@ -8,14 +8,7 @@ from asyncexec.planner.logical.builders import subquery_scan
 from asyncexec.planner.logical.expressions import ColumnRef, expression
 from asyncexec.planner.logical.operators import Project, Values
 from asyncexec.planner.logical.relations import From
-from asyncexec.planner.logical.sources import (
-    Aliases,
-    Binding,
-    CteName,
-    Level,
-    Source,
-    column_names,
-)
+from asyncexec.planner.logical.sources import Aliases, Binding, CteName, Level, Source, column_names
 from asyncexec.planner.logical.subqueries import CteScan, SubqueryScan
 from asyncexec.planner.logical.tree import Expr, find, transform, transform_parts
 
@@ -81,15 +74,15 @@ def with_labels_passed_on(
     def add(node: Expr) -> Expr | None:
         if isinstance(node, SubqueryScan) and node.source in wanted:
             inner = transform_parts(node, add)
-            node.source.names += [LABEL] * (node.block.names is not None)
-            return replace(inner, block=labelled(inner.block, shapes.pop(node.source)))
+            _widen(node.source.names if node.block.names is not None else [])
+            return replace(inner, block=labelled(inner.block, shapes[node.source]))
         if isinstance(node, Cte) and node.name in wanted:
             if node.name.columns is None:
                 raise unknown_columns()
-            node.name.columns.append(LABEL)
-            return replace(node, body=labelled(transform(node.body, add), shapes.pop(node.name)))
+            _widen(node.name.columns)
+            return replace(node, body=labelled(transform(node.body, add), shapes[node.name]))
         if isinstance(node, CteScan) and node.cte in wanted:
-            node.source.names.append(LABEL)
+            _widen(node.source.names)
         return None
 
     while True:
@@ -99,6 +92,7 @@ def with_labels_passed_on(
         if not wanted:
             break
         root = transform(root, add)
+        shapes = {each: shape for each, shape in shapes.items() if each not in wanted}
         wanted.clear()
     for source in used:
         source.used.add(label_of(source).name)
@@ -108,3 +102,9 @@ def with_labels_passed_on(
             if widened and (column.star or column.name == source.alias):
                 raise unknown_columns()
     return root
+
+
+def _widen(names: list[str]) -> None:
+    """Once, though the rewriting may have put a subquery in two places."""
+    if LABEL not in names:
+        names.append(LABEL)

@@ -11,7 +11,6 @@ from asyncexec.planner.logical.expressions import ColumnRef, OutputRef, expressi
 from asyncexec.planner.logical.operators import Distinct, Limit, Sort
 from asyncexec.planner.logical.plan import is_volatile
 from asyncexec.planner.logical.sources import SHARD, Aliases
-from asyncexec.planner.logical.subqueries import SubLink
 from asyncexec.planner.logical.tree import Expr, signature
 
 
@@ -20,12 +19,7 @@ def shape_of(labels: Labels, block: Block, label: Label) -> Shape:
     outputs = block.outputs if block.names is not None else ()
     source = label.value.source if isinstance(label.value, ColumnRef) else None
     terms = [*map(identity_of, outputs)]
-    keys = [
-        frozenset[object]([position])
-        for position, value in enumerate(outputs)
-        if labels.keys_in([value])
-        or (isinstance(value, SubLink) and value.block.level in labels.id_values)
-    ]
+    keys = [frozenset[object]([n]) for n, value in enumerate(outputs) if labels.keys_in([value])]
     for key in labels.keys_in(outputs):
         if len(key) > 1 and all(each.term in terms for each in key):
             keys.append(frozenset(terms.index(each.term) for each in key))

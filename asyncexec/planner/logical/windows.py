@@ -7,7 +7,9 @@ from asyncexec.planner.logical.block import Block
 from asyncexec.planner.logical.expressions import Call, Ordering, expression
 from asyncexec.planner.logical.operators import Window
 from asyncexec.planner.logical.tree import Expr
-from asyncexec.sql.tree import Tree, string_nodes, strings
+from asyncexec.sql.tree import Tree, string_nodes, strings, without
+
+_HAS_FRAME = 0x1  # in frameOptions
 
 
 class WindowSpec(NamedTuple):
@@ -18,15 +20,25 @@ class WindowSpec(NamedTuple):
 
 def window_of(call: Call, block: Block) -> WindowSpec:
     """For a statement that a server has accepted."""
-    operator = block.find(Window)
-    assert call.window is not None and operator is not None
-    named = {each["WindowDef"]["name"]: each["WindowDef"] for each in operator.definitions}
-    window = own = named.get(call.window.get("name"), call.window)
-    while "refname" in window:
-        base = named[window["refname"]]
-        window = base | {name: part for name, part in window.items() if name != "refname"}
+    assert call.window is not None
+    window = spelt_out(call.window, block)
     order = (item["SortBy"] for item in window.get("orderClause", ()))
-    return WindowSpec((*window.get("partitionClause", ()),), (*map(_ordering, order),), own)
+    return WindowSpec((*window.get("partitionClause", ()),), (*map(_ordering, order),), window)
+
+
+def spelt_out(window: Tree, block: Block) -> Tree:
+    """With no reference to a named one. A name that is wrong stays, for a server to refuse."""
+    operator = block.find(Window)
+    definitions = [each["WindowDef"] for each in operator.definitions] if operator else []
+    for base in reversed(definitions):
+        if window.get("name") == base["name"]:
+            window = without(base, "name")
+        elif window.get("refname") == base["name"]:
+            inherited = {"refname", "partitionClause", "orderClause"} & base.keys()
+            if inherited & window.keys() - {"refname"} or base["frameOptions"] & _HAS_FRAME:
+                break
+            window = without(window, "refname") | {part: base[part] for part in inherited}
+    return window
 
 
 def over(function: str, partition: Sequence[Expr], order: Sequence[Ordering]) -> Call:
