@@ -1,17 +1,27 @@
 """`isolated="joins"`: one server's answer, as if the tenants' ids did not collide."""
 
+import asyncio
 import os
 from pathlib import Path
 
 import psycopg
 import pytest
 import uvloop
-from sqlalchemy import ForeignKey, NullPool, create_engine, event, func, select
+from sqlalchemy import (
+    ForeignKey,
+    ForeignKeyConstraint,
+    NullPool,
+    create_engine,
+    event,
+    func,
+    select,
+)
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.orm import (
     DeclarativeBase,
     Session,
     joinedload,
+    lazyload,
     mapped_column,
     relationship,
     selectinload,
@@ -145,6 +155,39 @@ async def test_sqlalchemy(schemas, one_server, databases):
     # Its second query lists ids, which name no tenant.
     _, children = _sql_of(databases[2], [page.options(selectinload(User.orders))])
     assert len(await schemas.only("t0").fetch(children)) == 12
+
+
+class Spanning(DeclarativeBase):
+    """Mapped as the docs say, for objects of several tenants."""
+
+    tenant = mapped_column("_shard", postgresql.TEXT, primary_key=True)
+    id = mapped_column(postgresql.INTEGER, primary_key=True)
+
+
+class AnyUser(Spanning):
+    __tablename__ = "users"
+    name = mapped_column(postgresql.TEXT)
+    orders = relationship("AnyOrder")
+
+
+class AnyOrder(Spanning):
+    __tablename__ = "orders"
+    __table_args__ = (ForeignKeyConstraint(["_shard", "user_id"], ["users._shard", "users.id"]),)
+    user_id = mapped_column(postgresql.INTEGER)
+    total = mapped_column(postgresql.INTEGER)
+
+
+def _totals(dsn, user, load):
+    engine = create_engine(dsn.replace("postgresql:", "postgresql+psycopg:"), poolclass=NullPool)
+    with Session(engine) as orm:
+        page = select(user).order_by(user.name).limit(12).options(load(user.orders))
+        return [(u.name, sorted(o.total for o in u.orders)) for u in orm.scalars(page).unique()]
+
+
+async def test_objects_of_several_tenants(schemas, serve, databases):
+    dsn, expected = (await serve(schemas)).dsn, _totals(databases[0], User, selectinload)
+    for load in (selectinload, joinedload, subqueryload, lazyload):
+        assert await asyncio.to_thread(_totals, dsn, AnyUser, load) == expected
 
 
 WRITES = [

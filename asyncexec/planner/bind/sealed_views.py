@@ -29,6 +29,17 @@ from asyncexec.sql.tree import Tree, integer, strings
 _COMBINED_BY = {"count": "sum", "every": "bool_and"} | {
     name: name for name in "sum min max bool_and bool_or bit_and bit_or".split()
 }
+_OVER_VIEWS = (
+    "define it over views that this user may read and that each shard can answer: one of each "
+    "table's rows for a join, or one with sum and count for an average."
+)
+_REMEDIES = {
+    Trait.USER_IS_DENIED: "Grant this user SELECT on the view.",
+    Trait.OWNER_IS_DENIED: "Grant its owner SELECT on its tables.",
+    Trait.OWNERS_POLICIES_READ: "Give it an owner to whom those policies do not apply.",
+    Trait.POLICIES_DIFFER: f"Give it security_invoker, or {_OVER_VIEWS}",
+    Trait.HIDES_ITS_TABLES: f"Grant this user SELECT on the columns that it uses, or {_OVER_VIEWS}",
+}
 
 
 class Parts(NamedTuple):
@@ -81,8 +92,8 @@ def refusal(view: Table) -> Error:
         f"{views.obstacle(traits)}",
         sqlstate="42501" if is_denied else "0A000",
         hint=Phrase(
-            "Grant SELECT on its tables, or on views of their single rows, and define it over "
-            f"those with security_invoker. For one shard's own rows, write {shard}.{view.name}",
+            next(remedy for trait, remedy in _REMEDIES.items() if trait in traits),
+            f" For one shard's own rows, write {shard}.{view.name}",
             Phrase(" or use ", Option.EACH),
             ".",
         ),
