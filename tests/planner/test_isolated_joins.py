@@ -89,6 +89,8 @@ async def test_an_id_keeps_its_tenant(schemas, one_server):
         "SELECT count(DISTINCT p), max(r) FROM (SELECT lag(id) OVER (w ORDER BY total) p, "
         "dense_rank() OVER (ORDER BY user_id) r FROM orders WINDOW w AS (PARTITION BY user_id)) t",
         "SELECT (SELECT boss_id FROM users WHERE id = user_id) id, count(*) FROM orders GROUP BY 1",
+        "SELECT count(DISTINCT d) FROM users u, LATERAL (SELECT jsonb_agg(id ORDER BY id) d "
+        "FROM (SELECT * FROM orders WHERE user_id = u.id LIMIT 50) o) t",
         each_user("user_id BETWEEN u.id AND u.id"),
         each_user("CASE user_id WHEN u.id THEN true END OR agent_id - u.id = 0"),
         f"SELECT agent_id IS NOT DISTINCT FROM {first}, user_id > {first}, total FROM orders",

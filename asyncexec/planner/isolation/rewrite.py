@@ -89,6 +89,7 @@ class _Rewriter:
         self._aliases = Aliases(leaf.alias for leaf in find(root, Leaf))
         self._expressions = Expressions(labels, self._aliases, self._query)
         self._shapes: dict[Source | CteName, Shape] = {}
+        self._within: dict[Source | None, Source | None] = {}  # of each subquery in FROM
         self._recursions: set[CteName] = set()  # they pass labels on, used or not
 
     def statement(self) -> Block:
@@ -223,7 +224,7 @@ class _Rewriter:
                 conditions.append(test)
                 own = joined(label, own, "inner", sure=sure and not merges)
             label = own
-        within = None
+        within = self._within.get(getattr(found[0][0], "source", None)) if len(found) == 1 else None
         for _, inner, outer in filter(
             None, map(self._expressions.correlations.get, map(id, conditions))
         ):
@@ -248,6 +249,7 @@ class _Rewriter:
         if isinstance(leaf, SubqueryScan):
             inner, shape, within = self._query(leaf.block, pairs=leaf.lateral)
             leaf = replace(leaf, block=inner)
+            self._within[source] = within
             self._shapes |= {source: shape} if shape else {}
         elif isinstance(leaf, CteScan):
             shape = self._shapes.get(leaf.cte)
