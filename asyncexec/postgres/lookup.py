@@ -7,7 +7,6 @@ as an error, a notice, a wait or a large result, is left for a scan to meet agai
 
 from __future__ import annotations
 
-import asyncio
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from weakref import WeakKeyDictionary
 from asyncexec.postgres.codec.decoder import skip_rows
 from asyncexec.postgres.commands import BEGIN_A_READ, ROLLBACK
 from asyncexec.postgres.connect.connection import Connection
+from asyncexec.postgres.lookup_traffic import Traffic
 from asyncexec.postgres.pool.host_limiter import Account
 from asyncexec.postgres.pool.pool import Pool
 from asyncexec.postgres.protocol import messages
@@ -27,9 +27,9 @@ from asyncexec.postgres.scan_spec import ScanSpec
 from asyncexec.runtime.tasks import Tasks
 
 MAX_REPLY_BYTES = 64 << 10
-# One that is still running at two sweeps in a row is given up.
-SWEEP_SECONDS = 0.25
 
+# A Bind's values, the formats that end it, and the Execute that follows.
+Call = tuple[Sequence[bytes | None], bytes, bytes]
 # Takes the DataRows with their CommandComplete or PortalSuspended, or None if there are none.
 OnReply = Callable[[bytes | None], None]
 
@@ -64,38 +64,38 @@ class Lookup:
     """A statement that reads from one shard, and calls nothing volatile."""
 
     def __init__(self, spec: ScanSpec, pool: Pool, tasks: Tasks) -> None:
+        self.pool, self.tasks = pool, tasks
+        self.traffic = _TRAFFIC.get(tasks) or _TRAFFIC.setdefault(tasks, Traffic())
         self._spec, self._key = spec, spec.statement_key
-        self._pool = pool
-        self._sweeper = _SWEEPERS.get(tasks) or _SWEEPERS.setdefault(tasks, _Sweeper())
-        self._tasks = tasks
         self._frame = _Frame.under(spec.settings)
         self._before_rows = _BEFORE_ROWS[spec.guard is not None]
 
-    def start(
-        self, values: Sequence[bytes | None], formats: bytes, execute: bytes, on_reply: OnReply
-    ) -> Borrower | None:
-        """None if nothing is ready for it. `formats` end its Bind, and `execute` is a message."""
-        pool, spec, endpoint = self._pool, self._spec, self._pool.primary
-        if not endpoint.idle or pool.is_full or pool.discards_plans:
-            return None
-        connection = next(reversed(endpoint.idle))
-        statement = connection.statements.recall(self._key)
+    def start(self, call: Call, on_reply: OnReply) -> Borrower | None:
+        """None if nothing is ready for it."""
+        borrower = Borrower(self, call, on_reply)
+        if not borrower.begin():
+            if not borrower.may_wait:
+                return None
+            self.traffic.queue(borrower)
+        return borrower
+
+    def request(self, connection: Connection, call: Call) -> bytes | None:
+        """None unless a scan has left all that it needs there."""
+        spec, statement = self._spec, connection.statements.recall(self._key)
         if statement is None or statement.prepared_at < spec.not_before or not connection.is_direct:
             return None
         guard = spec.guard.ready_on(connection.guards, alone=True) if spec.guard else b""
-        borrower = Borrower(self, connection, on_reply)
-        if guard is None or not borrower.take(pool):
+        if guard is None:
             return None
+        (values, formats, execute), (prepare, begin, end) = call, self._frame
         parse = b"" if statement.name else messages.parse(b"", spec.sql)
         bind = messages.open_portal(b"", statement.name, values, formats)
-        prepare, begin, end = self._frame
         if len(spec.settings) not in connection.frames:
-            connection.frames.add(len(spec.settings))
             begin = prepare + begin
-        connection.wire.tap = borrower.receive
-        connection.wire.outbox.write(b"".join((begin, parse, bind, guard, execute, end)))
-        self._sweeper.watch(borrower)
-        return borrower
+        return b"".join((begin, parse, bind, guard, execute, end))
+
+    def note_sent(self, connection: Connection) -> None:
+        connection.frames.add(len(self._spec.settings))
 
     def rows_in(self, reply: bytes) -> bytes | None:
         """None unless it is the whole reply of a lookup that has gone as expected."""
@@ -113,18 +113,26 @@ class Lookup:
 class Borrower:
     """One run of a lookup, which holds a connection as a lease would."""
 
-    __slots__ = ("_connection", "_lookup", "_on_reply", "_reply", "slot")
+    __slots__ = ("_call", "_connection", "_lookup", "_on_reply", "_reply", "has_ended", "slot")
 
     owner = None
     idle_seconds = 0.0
     runs_user_code = False
 
-    def __init__(self, lookup: Lookup, connection: Connection, on_reply: OnReply) -> None:
+    def __init__(self, lookup: Lookup, call: Call, on_reply: OnReply) -> None:
         self.slot: Account | None = None
+        self.has_ended = False
         self._lookup = lookup
-        self._connection = connection
+        self._call = call
         self._on_reply = on_reply
+        self._connection: Connection | None = None
         self._reply = b""
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether it lacks only a connection, which another lookup is about to give back."""
+        pool = self._lookup.pool
+        return not (pool.primary.idle or pool.waiters) and Borrower in map(type, pool.holders)
 
     def on_granted(self) -> None:
         pass
@@ -132,49 +140,63 @@ class Borrower:
     def on_contention(self) -> None:
         """It ends soon by itself."""
 
-    def take(self, pool: Pool) -> bool:
-        endpoint = pool.primary
-        if not endpoint.account.server.try_take(self, endpoint.account):
+    def begin(self) -> bool:
+        lookup = self._lookup
+        pool, endpoint = lookup.pool, lookup.pool.primary
+        if not endpoint.idle or pool.is_full or pool.discards_plans:
+            return False
+        connection = next(reversed(endpoint.idle))
+        request = lookup.request(connection, self._call)
+        if request is None or not endpoint.account.server.try_take(self, endpoint.account):
             return False
         pool.request(self)
-        taken = endpoint.take_idle()
-        if taken is self._connection and not taken.wire.lock:
-            return True
-        self._give_back(taken)
-        return False
+        if (taken := endpoint.take_idle()) is not connection or connection.wire.lock:
+            self._give_back(taken)
+            return False
+        self._connection, connection.wire.tap = connection, self._receive
+        lookup.note_sent(connection)
+        lookup.traffic.watch(self)
+        lookup.traffic.defer(self._send, request)
+        return True
 
-    def receive(self, data: bytes) -> None:
+    def give_up(self) -> None:
+        """If it is running, its statement is cancelled and its connection is dropped."""
+        self.has_ended = True
+        self._lookup.traffic.forget(self)
+        if (connection := self._connection) is not None:
+            self._connection, connection.wire.tap = None, lambda _: None
+            self._lookup.tasks.spawn(
+                _cancel(connection), "cancel", lambda _: self._drop(connection)
+            )
+        self._on_reply(None)
+
+    def _send(self, request: bytes) -> None:
+        if self._connection is not None and self._connection.wire.is_open:
+            self._connection.wire.outbox.write(request)
+
+    def _receive(self, data: bytes) -> None:
+        lookup, connection = self._lookup, self._connection
+        assert connection is not None
         self._reply = reply = self._reply + data
-        if (rows := self._lookup.rows_in(reply)) is None:
+        if (rows := lookup.rows_in(reply)) is None:
             if not _is_whole(reply):
                 if len(reply) > MAX_REPLY_BYTES:
                     self.give_up()
                 return
-            self._connection.frames.clear()  # somebody's DEALLOCATE may be the cause
+            connection.frames.clear()  # somebody's DEALLOCATE may be the cause
             if not reply.endswith(b"I"):
-                self._connection.send(PipelinedRequest([Step(ROLLBACK)], lambda _: None))
-        self._connection.wire.tap = None
-        self._on_reply(rows)  # first, since the client is waiting
-        self._lookup._sweeper.forget(self)
-        self._give_back(self._connection)
+                connection.send(PipelinedRequest([Step(ROLLBACK)], lambda _: None))
+        self.has_ended, connection.wire.tap = True, None
+        lookup.traffic.forget(self)
+        lookup.traffic.defer(self._on_reply, rows)
+        self._give_back(connection)
 
-    def give_up(self) -> None:
-        """Its statement is cancelled, and its connection is dropped."""
-        self._lookup._sweeper.forget(self)
-        self._connection.wire.tap = lambda _: None
-        self._lookup._tasks.spawn(self._cancel(), "cancel", lambda _: self._drop())
-        self._on_reply(None)
-
-    async def _cancel(self) -> None:
-        with suppress(OSError):
-            await self._connection.backend.cancel()
-
-    def _drop(self) -> None:
-        self._connection.backend.close("a lookup was given up")
+    def _drop(self, connection: Connection) -> None:
+        connection.backend.close("a lookup was given up")
         self._give_back(None)
 
     def _give_back(self, connection: Connection | None) -> None:
-        pool = self._lookup._pool
+        pool = self._lookup.pool
         if connection is not None:
             pool.primary.keep(connection)
         assert self.slot is not None
@@ -182,29 +204,12 @@ class Borrower:
         pool.release(self)
 
 
-class _Sweeper:
-    """One timer for all of an executor's lookups, since each would cost more than its work."""
-
-    def __init__(self) -> None:
-        self._running: dict[Borrower, bool] = {}  # whether the last sweep saw it
-        self._timer: asyncio.TimerHandle | None = None
-        self.forget = self._running.__delitem__
-
-    def watch(self, borrower: Borrower) -> None:
-        self._running[borrower] = False
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._sweep)
-
-    def _sweep(self) -> None:
-        for borrower, was_seen in [*self._running.items()]:
-            self._running[borrower] = True
-            if was_seen:
-                borrower.give_up()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(SWEEP_SECONDS, self._sweep) if self._running else None
+_TRAFFIC: WeakKeyDictionary[Tasks, Traffic] = WeakKeyDictionary()
 
 
-_SWEEPERS: WeakKeyDictionary[Tasks, _Sweeper] = WeakKeyDictionary()
+async def _cancel(connection: Connection) -> None:
+    with suppress(OSError):
+        await connection.backend.cancel()
 
 
 def _is_whole(reply: bytes) -> bool:

@@ -20,7 +20,8 @@ from asyncexec.planner.planner import Planner
 from asyncexec.planner.planning import Planned
 from asyncexec.planner.shard_resolver import Attempt
 from asyncexec.postgres.codec import parameters
-from asyncexec.postgres.lookup import MAX_REPLY_BYTES, SWEEP_SECONDS, Borrower, Lookup
+from asyncexec.postgres.lookup import MAX_REPLY_BYTES, Borrower, Lookup
+from asyncexec.postgres.lookup_traffic import SWEEP_SECONDS
 from asyncexec.postgres.protocol import messages
 from asyncexec.server import replies, requests
 from asyncexec.server.backend.backend import Backend
@@ -102,7 +103,7 @@ class Relay:
             return False
 
     def cancel(self) -> None:
-        if (running := self._running) is not None:
+        if (running := self._running) is not None and not running.has_ended:
             self._request = b""
             error = QueryTimeout("canceling statement due to user request", sqlstate="57014")
             self._stream.send(replies.error_response(error) + _IDLE)
@@ -167,7 +168,7 @@ class Relay:
             if type(value := args[arg.number - 1]) is not str:
                 value = parameters.write(value, arg.type, arg.number)
             values.append(None if value is None else value.encode())
-        self._running = route.lookup.start(values, formats, execute, self._finish)
+        self._running = route.lookup.start((values, formats, execute), self._finish)
         return self._running is not None
 
     def _finish(self, rows: bytes | None) -> None:

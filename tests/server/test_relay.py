@@ -1,5 +1,6 @@
 """Repeated lookups go round the backend, and no client can tell."""
 
+import asyncio
 import logging
 from typing import NamedTuple
 
@@ -111,6 +112,17 @@ async def test_a_lookup_follows_a_transaction_and_a_migration(pair):
     assert await pair.agree(*lookups)
     await pair.made.migrate("ALTER TABLE t ALTER b TYPE text USING 'b' || b")
     assert await pair.agree(*lookups)
+
+
+async def test_more_clients_than_connections_each_get_their_own_rows(fleet, serve):
+    served = await serve((await fleet(pool_size=1)).executor)
+
+    async def look_up(first):
+        async with raw_client(served.dsn) as client:
+            for k in (1 + number % 8 for number in range(first, first + 40)):
+                assert await client.rows(f"SELECT a FROM t WHERE k = {k}") == [[str(k)]]
+
+    await asyncio.gather(*map(look_up, range(8)))
 
 
 @pytest.mark.parametrize("ending", ["commit", "cancel", "vanish"])

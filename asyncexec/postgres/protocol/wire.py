@@ -47,6 +47,10 @@ class Wire(asyncio.Protocol):
         return self._transport.get_extra_info("peername")
 
     @property
+    def is_open(self) -> bool:
+        return self.lost is None and not self._transport.is_closing()
+
+    @property
     def silent_seconds(self) -> float:
         """For how long it has been listening for a reply and has heard nothing."""
         if not self.lock or self._paused_at is not None:
@@ -55,7 +59,7 @@ class Wire(asyncio.Protocol):
 
     def say_goodbye(self) -> None:
         """Ask the server to close the connection, which it does as its backend ends."""
-        if self.lost is None and not self._transport.is_closing():
+        if self.is_open:
             self.outbox.write(_TERMINATE)
 
     def send(self, request: PipelinedRequest, preface: bytes = b"") -> None:
