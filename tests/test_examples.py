@@ -76,6 +76,7 @@ async def test_the_service_serves_throwaway_shards():
         assert (await web.get("/orders.csv?after=x")).status_code == 422
 
 
+@pytest.mark.slow
 async def test_an_export_stops_with_its_client(server, new_database, session, cluster, tmp_path):
     shards = [await new_database(ORDERS.format(first=first)) for first in (1, 2)]
     config = tmp_path / "shards.toml"

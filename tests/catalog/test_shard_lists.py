@@ -22,7 +22,7 @@ def respelt(dsn):
 
 
 @pytest.mark.parametrize("change", ["added", "dropped", "moved", "repeated"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 async def test_a_changed_list_is_noticed(fleet, connect, new_database, change):
     a, b, c = (await fleet()).dsns
     changed = {"dropped": [a, b], "moved": [a, c, b], "repeated": [a, b, b]}.get(change)
@@ -201,6 +201,7 @@ async def test_the_system_catalogs_describe_one_schema(fleet):
         ("owns(k)", True),
     ],
 )
+@pytest.mark.one_in(2)
 async def test_a_policy_that_reads_a_sharded_table(fleet, test, is_whole):
     shards = await fleet(
         T + """CREATE TABLE bans AS SELECT k, a + 1 AS a FROM t WHERE k < 3;

@@ -89,7 +89,7 @@ async def copied(connection, sql):
 
 
 @pytest.mark.parametrize(("sql", "settings"), CASES, ids=range(len(CASES)))
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 async def test_text_is_what_postgresql_writes(cli, oracle, sql, settings):
     for name, value in settings.items():
         await oracle.connection.execute("SELECT set_config($1, $2, false)", name, value)

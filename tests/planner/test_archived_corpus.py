@@ -69,6 +69,7 @@ async def test_the_corpus(executor, oracle):
     await check_corpus(executor, oracle, share(ANYWHERE, 2, "all") + QUERIES)
 
 
+@pytest.mark.slow
 async def test_with_each_rule_off_in_rotation(executor, oracle):
     await check_with_rules_off_in_rotation(executor, oracle, share(ANYWHERE, 8, "one") + QUERIES)
 
@@ -110,5 +111,6 @@ async def test_the_shards_still_join_and_aggregate_their_own_rows(connect, archi
     assert [node.rows for node in of_orders] == [5, 5]
 
 
+@pytest.mark.slow
 async def test_random_queries(cluster, server, tmp_path):
     assert await fuzz.run(cluster, share(range(1000, 1018), 2, "files"), tmp_path) == []

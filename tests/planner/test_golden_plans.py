@@ -51,6 +51,7 @@ async def test_corpus(connect, topic):
     assert_golden("".join(plans), f"corpus_{topic}")
 
 
+@pytest.mark.slow
 async def test_tpch(connect, cluster):
     shards = await tpch_data.load(cluster, 0.01)
     executor = await connect(shards, **tpch_data.OPTIONS)

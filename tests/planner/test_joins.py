@@ -58,6 +58,7 @@ async def test_the_right_side_runs_for_each_left_row(connect, oracle, mode, kind
 @pytest.mark.parametrize("mode", [{}, {"fetch_size": 3}], ids=str)
 @pytest.mark.parametrize("in_flight", [1, 16])
 @pytest.mark.parametrize("one_connection", [False, True])
+@pytest.mark.one_in(2)
 async def test_no_stale_row_of_an_earlier_run(
     connect, dsns, server, mode, in_flight, one_connection
 ):

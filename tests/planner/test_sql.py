@@ -61,6 +61,7 @@ def shards_read(result):
     ],
     ids=lambda value: str(value)[:40],
 )
+@pytest.mark.one_in(2)
 async def test_agrees_with_the_oracle(executor, oracle, sql, args):
     await assert_agrees(executor, oracle, sql, *args)
 

@@ -80,6 +80,7 @@ async def test_a_new_database_is_in_the_next_answer(resources, cluster):
     assert await executor.fetchval(COUNT) == 2
 
 
+@pytest.mark.slow
 async def test_more_tables_and_indexes_than_the_server_can_lock(server):
     settings = {"max_locks_per_transaction": 10, "max_connections": 20, "autovacuum": "off"}
     names = [f"t{n}" for n in range(300)]

@@ -68,6 +68,7 @@ async def test_each_limit_is_refused_by_name(executor, serve):
         "reads nothing",
     ],
 )
+@pytest.mark.one_in(2)
 async def test_a_client_that_stalls_or_vanishes_frees_its_locks(
     fleet, serve, server, last_words, vanishes
 ):

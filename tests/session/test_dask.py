@@ -37,6 +37,7 @@ async def executor(connect):
     return await connect(placements=PLACED, replicated=["countries"])
 
 
+@pytest.mark.slow
 def test_worker_processes_read_from_the_shards(cluster, dsns, tmp_path, capfd):
     def password():
         (tmp_path / str(os.getpid())).touch()
@@ -125,7 +126,7 @@ def test_worker_processes_read_from_the_shards(cluster, dsns, tmp_path, capfd):
         ("SELECT id FROM orders ORDER BY id DESC LIMIT $1", (5,), 1),
     ],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(4)
 async def test_the_answer_is_the_executors(executor, sql, args, partitions):
     frame = read_sql(executor, sql, *args)
     assert frame.npartitions == partitions

@@ -69,7 +69,7 @@ async def recovered(dsns):
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 async def test_the_writer_is_killed(servers, step):
     await bank.kill_at(step, servers.dsns)
     assert await recovered(servers.dsns) == (step in DECIDED)

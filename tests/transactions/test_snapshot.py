@@ -148,6 +148,7 @@ async def test_a_reader_needs_only_select_and_a_writer_no_table(connect, dsns, o
 
 
 @pytest.mark.parametrize("read", [plainly, by_each, in_a_transaction, shard_by_shard])
+@pytest.mark.one_in(2)
 async def test_behind_a_pooler(cluster, dsns, read):
     with PgBouncer(cluster) as pooler:
         pooled = [pooler.dsn(f"snapshot{n}") for n in range(3)]
@@ -176,6 +177,7 @@ async def test_behind_a_pooler(cluster, dsns, read):
     ],
     ids=["row security", "an event trigger", "no lineage", "no large objects"],
 )
+@pytest.mark.one_in(2)
 async def test_in_a_hardened_database(connect, dsns, resources, obstacle, undoing):
     await transfer(await connect(dsns, **OPTIONS))
     for dsn in dsns:

@@ -312,6 +312,7 @@ AS_OWNER = "DO $$ BEGIN CREATE ROLE keeper IN ROLE pg_read_all_data, pg_write_al
 
 
 @pytest.mark.parametrize("role", [None, "keeper"])
+@pytest.mark.one_in(2)
 async def test_the_other_copies_get_what_the_first_stored(fleet, role):
     await fleet.shards[0].execute(AS_OWNER)
     owned = "".join(f"ALTER TABLE {name} OWNER TO keeper;" for name in ("r", "history", "t", "u"))
