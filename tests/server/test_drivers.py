@@ -8,7 +8,10 @@ import asyncpg
 import psycopg
 import pytest
 
+from tests.support.programs import ROOT
+
 PROGRAMS = Path(__file__).parent / "clients"
+NODE_PATH = ROOT / ".node" / "node_modules"
 JDBC = "/usr/share/java/postgresql.jar"
 ALL = "SELECT k, a FROM t ORDER BY k"
 
@@ -79,7 +82,9 @@ async def with_jdbc(dsn):
 
 
 async def with_node(dsn):
-    for line in await output_of("node", PROGRAMS / "report.js", dsn):
+    for line in await output_of(
+        "env", f"NODE_PATH={NODE_PATH}", "node", PROGRAMS / "report.js", dsn
+    ):
         yield line
 
 
