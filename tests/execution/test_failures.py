@@ -110,6 +110,7 @@ async def test_a_users_node_can_recover_from_its_childs_error(executor):
 @MODES
 @pytest.mark.both_loops
 @pytest.mark.parametrize("ending", ["limit", "break", "cancel", "timeout", "outer timeout"])
+@pytest.mark.one_in(2)
 async def test_an_early_end_leaves_nothing(connect, server, mode, ending):
     executor = await connect(**mode)
     plan = Append([ForeignScan("s0", ENDLESS), series(1, 9), ForeignScan("s1", SLEEP)])

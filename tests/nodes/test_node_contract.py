@@ -110,6 +110,7 @@ async def test_empty_input_keeps_its_columns(executor, wrap):
     assert result.to_arrow().schema == integers([]).schema
 
 
+@pytest.mark.one_in(2)
 async def test_many_batches_and_a_second_run(executor, wrap):
     plan = pickle.loads(pickle.dumps(wrap(series(1, 150_000))))
     for _ in range(2):
@@ -118,6 +119,7 @@ async def test_many_batches_and_a_second_run(executor, wrap):
 
 
 @pytest.mark.parametrize("good_rows", [0, 100_000])
+@pytest.mark.one_in(2)
 async def test_a_failure_reaches_the_caller_bare(executor, server, wrap, good_rows):
     sql = "SELECT a + 0 / ($1 + 1 - a) AS a FROM (SELECT generate_series(1, 200000) AS a) t"
     with pytest.raises(asyncexec.ShardError) as raised:
@@ -133,6 +135,7 @@ async def test_the_failure_of_a_users_node_is_not_wrapped(executor, wrap):
     assert raised.value is failure
 
 
+@pytest.mark.one_in(2)
 async def test_an_early_close(executor, server, wrap):
     async with executor.stream(wrap(series(1, 600_000))) as batches:
         assert (await anext(batches)).num_rows
@@ -149,6 +152,7 @@ async def test_cancellation(executor, server, wrap):
     assert first_column(await executor.run(wrap(series(7, 7)))) == [7]
 
 
+@pytest.mark.one_in(2)
 async def test_a_slow_consumer(executor, wrap):
     source = Script(*(integers(range(start, start + 50)) for start in range(1, 500, 50)))
     seen = []

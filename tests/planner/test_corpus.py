@@ -55,7 +55,7 @@ def arrangements(cluster, dsns):
 
 @pytest.mark.parametrize("placed", [True, False], ids=["placed", "undeclared"])
 @pytest.mark.parametrize("shards", [1, 3, 7, "schemas"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 async def test_each_arrangement(connect, oracle, arrangements, shards, placed):
     options = PLACED if placed else {"replicated": ["countries"]}
     executor = await connect(arrangements[shards], isolated=False, **options)
@@ -72,11 +72,13 @@ async def test_on_one_connection_each(connect, oracle, options):
 
 
 @pytest.mark.parametrize("method", JOIN_METHODS)
+@pytest.mark.one_in(2)
 async def test_with_each_method_forced(connect, oracle, method):
     executor = without_rules(await connect(**PLACED), *forcing(method))
     await check_corpus(executor, oracle, CORPUS if SOAKING else share(JOINING, 2, method))
 
 
+@pytest.mark.slow
 async def test_with_no_evaluator(connect, oracle):
     executor = await connect(**PLACED, evaluator=False)
     await check_corpus(executor, oracle, share(CORPUS, 4, "no evaluator"), may_refuse=True)

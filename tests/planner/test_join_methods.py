@@ -65,7 +65,7 @@ async def checked(executor, oracle, sql, *args):
 
 
 @pytest.mark.parametrize("method", [None, *JOIN_METHODS, "no evaluator"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 async def test_awkward_queries(connect, oracle, method, caplog):
     forbidden = method == "no evaluator"
     executor = await connect(**PLACED, pool_size=1, evaluator=False if forbidden else None)

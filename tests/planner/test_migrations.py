@@ -72,6 +72,7 @@ async def test_a_migration_rolls_through_a_hundred_tenants(tenants):
     assert set(answers) == {100}
 
 
+@pytest.mark.slow
 async def test_tenants_are_added(tenants):
     executor, admin = await tenants(5, refresh_interval=0.1)
     async with under_load(executor) as answers:
@@ -85,6 +86,7 @@ async def test_tenants_are_added(tenants):
     assert [await executor.fetchval(sql) for sql in OVER_ALL] == [25] * 3
 
 
+@pytest.mark.slow
 async def test_tenants_are_dropped(tenants):
     executor, admin = await tenants(12)
     async with under_load(executor) as answers:

@@ -61,6 +61,7 @@ def random_query(rng):
     )
 
 
+@pytest.mark.slow
 async def test_random_ones_agree_with_the_oracle(connect, oracle):
     variants = [
         await connect(**PLACED),

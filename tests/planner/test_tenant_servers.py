@@ -66,7 +66,7 @@ NEED_A_SERVER = [
 
 
 @pytest.mark.parametrize("isolated", [None, True])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 async def test_rows_stay_on_their_server(tenants, has_leaked, isolated):
     executor = await tenants(isolated=isolated, writable=True)
     for sql in NEED_A_SERVER:

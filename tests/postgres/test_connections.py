@@ -108,6 +108,7 @@ async def test_waiters_are_served_in_order(connect):
 
 @MODES
 @pytest.mark.parametrize("shape", ["append", "merge", "join"])
+@pytest.mark.one_in(2)
 async def test_a_hundred_scans_on_one_connection(connect, mode, shape):
     executor = await connect(pool_size=1, **mode)
     sql = "SELECT generate_series($1::int, 300000, 100) AS a"

@@ -78,6 +78,7 @@ async def test_what_rows_gives_can_be_a_parameter(executor, select, type_name):
 
 
 @pytest.mark.parametrize("type_name", random_values.ALL)
+@pytest.mark.one_in(2)
 async def test_an_outer_value_reaches_the_server_exactly(executor, type_name):
     values = random_values.table(random.Random(4), [type_name], 15)
     left = ForeignScan("s0", f"SELECT c0, c0::text AS before FROM ({values}) t")

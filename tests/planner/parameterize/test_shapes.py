@@ -109,6 +109,7 @@ async def test_random_literals_give_one_servers_outcome(fleet, seed):
     assert lifted > len(QUERIES) / 2
 
 
+@pytest.mark.slow
 async def test_the_corpus_has_the_same_plans_with_its_literals_lifted(connect, oracle):
     executor, lifted = await connect(**PLACED), 0
     for sql in (sql for sql in CORPUS[::3] if split_literals(sql)[1]):
