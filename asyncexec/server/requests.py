@@ -80,8 +80,7 @@ class Fields:
         try:
             return raw.decode()
         except UnicodeDecodeError as error:
-            message = f'invalid byte sequence for encoding "UTF8": {raw[error.start]:#04x}'
-            raise DataError(message, sqlstate="22021") from None
+            raise invalid_byte(raw[error.start]) from None
 
     def value(self) -> bytes | None:
         return None if (size := self.int32()) == -1 else self.take(size)
@@ -154,6 +153,10 @@ def _bind_tail(part: bytes) -> tuple[bool, ...]:
     formats = fields.formats()
     fields.end()
     return formats
+
+
+def invalid_byte(byte: int) -> DataError:
+    return DataError(f'invalid byte sequence for encoding "UTF8": {byte:#04x}', sqlstate="22021")
 
 
 def _too_short() -> ProtocolViolation:

@@ -2,7 +2,8 @@
 
 import re
 
-from asyncexec.errors import DataError, UnsupportedError
+from asyncexec.errors import UnsupportedError
+from asyncexec.server.requests import invalid_byte
 
 UTF8 = "UTF8"
 # PostgreSQL converts nothing for a client that names this one.
@@ -51,10 +52,6 @@ def decoded(raw: bytes) -> str:
     if "\0" in text:
         raise invalid_byte(0)
     return text
-
-
-def invalid_byte(byte: int) -> DataError:
-    return DataError(f'invalid byte sequence for encoding "UTF8": {byte:#04x}', sqlstate="22021")
 
 
 def _bare(name: str) -> str:
